@@ -1,0 +1,1 @@
+"""What a network is: layers, activations, named models and their JSON form."""

@@ -1,0 +1,184 @@
+"""Layers of infinite width, each defined by what it does to a covariance K between two inputs.
+
+At the input, K holds one number per pixel: the mean over channels of the two pixels' product.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from nnkernels import checks
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Base class of layers. A layer is an immutable description; it holds no weights."""
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _check_variances(self) -> None:
+        for name in ("var_weight", "var_bias"):
+            label = f"The variance {name} of {type(self).__name__}"
+            self._set(**{name: checks.real(label, getattr(self, name))})
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    """A fully connected layer: K' = var_bias + var_weight K. On images it acts on each pixel.
+
+    Args:
+        var_weight: a weight's variance times the number of inputs.
+        var_bias: a bias's variance.
+    """
+
+    var_weight: float = 1.0
+    var_bias: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check_variances()
+
+
+@dataclass(frozen=True)
+class Conv(Layer):
+    """A convolution: K' = var_bias + var_weight (mean of K over the filter's taps).
+
+    Padded zeros count in the mean.
+
+    Args:
+        size: the filter's side, or (height, width).
+        stride: the step, or (down, across).
+        padding: "same" pads with zeros to ceil(n / stride) outputs, putting the odd one after;
+            "circular" pads as much by wrapping around; "valid" does not pad. Explicit zeros are
+            (before, after) for both axes, or ((top, bottom), (left, right)).
+        var_weight: a weight's variance times the fan-in, which is taps times channels.
+        var_bias: a bias's variance.
+    """
+
+    size: int | Pair
+    _: KW_ONLY
+    stride: int | Pair = 1
+    padding: str | Pair | tuple[Pair, Pair] = "same"
+    var_weight: float = 1.0
+    var_bias: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check_variances()
+        for name in ("size", "stride"):
+            value, label = getattr(self, name), f"The {name} of Conv"
+            parse = _pair if isinstance(value, list | tuple) else checks.whole
+            self._set(**{name: parse(label, value, 1)})
+        padding: Any = self.padding
+        label = "The padding of Conv"
+        if not isinstance(padding, list | tuple):
+            checks.choice(f"{label}, unless (before, after),", padding, PADDINGS)
+        elif len(padding) == 2 and all(isinstance(axis, list | tuple) for axis in padding):
+            self._set(padding=tuple(_pair(label, axis, 0) for axis in padding))
+        else:
+            self._set(padding=_pair(label, padding, 0))
+
+
+PADDINGS = ("same", "valid", "circular")
+
+
+def _pair(name: str, value: Sequence[Any], least: int) -> Pair:
+    if len(value) != 2:
+        raise ValueError(f"{name} takes two numbers, not {value!r}.")
+    return checks.whole(name, value[0], least), checks.whole(name, value[1], least)
+
+
+@dataclass(frozen=True)
+class Identity(Layer):
+    """Changes nothing. As a branch of `Sum` it is a skip connection."""
+
+
+@dataclass(frozen=True)
+class Flatten(Layer):
+    """Turns an image into a vector: K' is the mean of K over pixels."""
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Sequential(Layer):
+    """Layers applied one after another: `Sequential(Dense(), Relu(), Dense())`."""
+
+    layers: tuple[Layer, ...]
+
+    def __init__(self, *chain: Layer | Sequence[Layer], layers: Sequence[Layer] = ()) -> None:
+        flat: list[Layer] = []
+        for item in (*chain, *layers):
+            if isinstance(item, list | tuple):
+                item = Sequential(*item)
+            if not isinstance(item, Layer):
+                raise TypeError(
+                    f"{item!r} is not a layer. Write layers with parentheses, as in nk.Relu(); "
+                    "nk.from_spec reads them from dictionaries."
+                )
+            flat += item.layers if isinstance(item, Sequential) else [item]
+        self._set(layers=tuple(flat))
+
+    def __repr__(self) -> str:
+        return f"Sequential({', '.join(map(repr, self.layers))})"
+
+
+Branch = Layer | Sequence[Any]
+
+
+def _branches(name: str, given: tuple[Any, ...]) -> tuple[Sequential, ...]:
+    if len(given) == 1 and isinstance(given[0], list | tuple):
+        given = tuple(given[0])
+    if not given:
+        raise ValueError(f"{name} needs at least one branch, as in nk.{name}([], nk.Dense()).")
+    return tuple(Sequential(branch) for branch in given)
+
+
+@dataclass(frozen=True, init=False)
+class Sum(Layer):
+    """Feeds its input to each branch and adds their covariances, with no cross terms.
+
+    A branch is a layer or a list of layers, and an empty one is a skip: `Sum([], [Relu(),
+    Conv(3)])` is a residual block.
+
+    This is the limit of the network that adds the branches' outputs provided that all branches
+    but one end in a `Dense` or `Conv` of their own, whose fresh zero-mean weights remove the cross
+    terms. Branches that end in a ReLU, as in Xu's ResCNN-GP, are accepted too. The result is still
+    a valid kernel, being a sum of kernels, but it is **not** the limit of that network: a ReLU's
+    output has a positive mean, so the products of different branches do not average to zero.
+    """
+
+    branches: tuple[Sequential, ...]
+
+    def __init__(self, *paths: Branch, branches: Sequence[Branch] = ()) -> None:
+        self._set(branches=_branches("Sum", paths or (branches,)))
+
+
+@dataclass(frozen=True, init=False)
+class Concat(Layer):
+    """Feeds its input to each branch and joins their channels: K' is the mean of their K.
+
+    Args:
+        branches: as for `Sum`.
+        weights: the branches' relative widths. Equal by default, also when `Concat`s are nested.
+    """
+
+    branches: tuple[Sequential, ...]
+    weights: tuple[float, ...] | None
+
+    def __init__(
+        self,
+        *paths: Branch,
+        branches: Sequence[Branch] = (),
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        self._set(branches=_branches("Concat", paths or (branches,)), weights=None)
+        if weights is None:
+            return
+        if not hasattr(weights, "__len__") or len(weights) != len(self.branches):
+            raise ValueError(
+                f"Concat has {len(self.branches)} branches but weights={weights!r}. "
+                "Give one width per branch."
+            )
+        widths = (checks.real("Each of Concat's weights", w, positive=True) for w in weights)
+        self._set(weights=tuple(widths))

@@ -1,0 +1,155 @@
+"""Named networks, with the settings of Xu (2022) and of Fu, Hu and Yu as defaults.
+
+Each remembers its arguments, so a kernel's `set_params(network__depth=9)` rebuilds it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+from nnkernels import checks
+from nnkernels.networks.activations import Relu
+from nnkernels.networks.layers import Conv, Dense, Flatten, Layer, Pair, Sequential, Sum
+
+__all__ = ["cnn_gp", "convnet", "densenet", "mlp", "res_cnn_gp", "resnet"]
+
+_Arguments = ParamSpec("_Arguments")
+_RELU = Relu()
+
+
+class Model(Sequential):
+    """A `Sequential` that knows the function that built it, and with which arguments."""
+
+    name: str
+    arguments: dict[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequential) and self.layers == other.layers
+
+    __hash__ = Sequential.__hash__
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.arguments.items())})"
+
+
+MODELS: dict[str, Callable[..., Model]] = {}
+
+
+def _named(build: Callable[_Arguments, Sequential]) -> Callable[_Arguments, Model]:
+    @functools.wraps(build)
+    def named(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Model:
+        model = Model(build(*args, **kwargs))
+        call = inspect.signature(build).bind(*args, **kwargs)
+        call.apply_defaults()
+        model._set(name=build.__name__, arguments=dict(call.arguments))
+        return model
+
+    MODELS[build.__name__] = named
+    return named
+
+
+@_named
+def mlp(
+    depth: int = 3, *, var_weight: float = 2.0, var_bias: float = 0.01, activation: Layer = _RELU
+) -> Sequential:
+    """`depth` hidden layers of Dense and activation, then Dense. Images are flattened first."""
+    dense = Dense(var_weight, var_bias)
+    return Sequential(Flatten(), [dense, activation] * checks.whole("depth", depth, 0), dense)
+
+
+def _head(conv: Conv) -> list[Layer]:
+    """The sources' read-out, whose var_weight is the convolutions' per tap."""
+    height, width = conv.size if isinstance(conv.size, tuple) else (conv.size, conv.size)
+    return [Flatten(), Dense(conv.var_weight / (height * width), conv.var_bias)]
+
+
+@_named
+def cnn_gp(
+    depth: int = 7,
+    *,
+    size: int | Pair = 7,
+    var_weight: float = 136.71,
+    var_bias: float = 7.86,
+    activation: Layer = _RELU,
+) -> Sequential:
+    """The thesis's CNN-GP: `depth` times Conv and activation, then Flatten and Dense.
+
+    `var_weight` is the convolutions'. Dense gets it divided by the number of taps: 2.79.
+    """
+    conv = Conv(size, var_weight=var_weight, var_bias=var_bias)
+    return Sequential([conv, activation] * checks.whole("depth", depth), _head(conv))
+
+
+@_named
+def res_cnn_gp(
+    depth: int = 9,
+    *,
+    size: int | Pair = 4,
+    var_weight: float = 116.32,
+    var_bias: float = 4.69,
+    activation: Layer = _RELU,
+) -> Sequential:
+    """The thesis's ResCNN-GP: as `cnn_gp`, with a skip around every layer but the last.
+
+    The skips are added after the activation; `Sum` says what that kernel is and is not.
+    """
+    conv = Conv(size, var_weight=var_weight, var_bias=var_bias)
+    blocks = [Sum([], [conv, activation])] * (checks.whole("depth", depth) - 1)
+    return Sequential(blocks, conv, activation, _head(conv))
+
+
+@_named
+def convnet(
+    depth: int = 26,
+    *,
+    size: int | Pair = 3,
+    var_weight: float = 2.0,
+    var_bias: float = 0.0,
+    activation: Layer = _RELU,
+) -> Sequential:
+    """The paper's ConvNet: `cnn_gp` with other defaults. The paper records none; these are ours."""
+    return cnn_gp(depth, size=size, var_weight=var_weight, var_bias=var_bias, activation=activation)
+
+
+@_named
+def resnet(
+    depth: int = 26, *, var_weight: float = 1.0, var_bias: float = 0.0, activation: Layer = _RELU
+) -> Sequential:
+    """The ResNet of the paper's released code. `depth` is 6m + 2: 8, 14, 20, 26, ...
+
+    A 3 x 3 stem, then three stages of m two-convolution units with strides 1, 2 and 2, then
+    Flatten, Dense, activation and Dense. A stage's first unit has a 1 x 1 convolution as its skip.
+    """
+    return _three_stages(depth, var_weight, var_bias, activation, first_skip=True)
+
+
+@_named
+def densenet(
+    depth: int = 26, *, var_weight: float = 1.0, var_bias: float = 0.0, activation: Layer = _RELU
+) -> Sequential:
+    """The DenseNet of the paper's released code. `depth` is 6m + 2: 8, 14, 20, 26, ...
+
+    Within a stage h[j] = F(h[0]) + ... + F(h[j-1]), which is `resnet` without the stage's first
+    identity skip. It concatenates nothing; use `Concat` for a network that does.
+    """
+    return _three_stages(depth, var_weight, var_bias, activation, first_skip=False)
+
+
+def _three_stages(
+    depth: int, var_weight: float, var_bias: float, activation: Layer, first_skip: bool
+) -> Sequential:
+    units, spare = divmod(checks.whole("depth", depth, 8) - 2, 6)
+    if spare:
+        raise ValueError(
+            f"depth must be 6m + 2, but is {depth}. Try {depth - spare} or {depth - spare + 6}."
+        )
+    conv = functools.partial(Conv, var_weight=var_weight, var_bias=var_bias)
+    unit = Sequential(activation, conv(3), activation, conv(3))
+    layers: list[Layer] = [conv(3)]
+    for stride in (1, 2, 2):
+        main = [conv(3, stride=stride, padding=(1, 1)), activation, conv(3)]
+        layers += [activation, Sum(conv(1, stride=stride), main)]
+        layers += [Sum([], unit) if j or first_skip else unit for j in range(units - 1)]
+    dense = Dense(var_weight, var_bias)
+    return Sequential(layers, Flatten(), dense, activation, dense)

@@ -1,0 +1,72 @@
+"""Networks as plain lists and dictionaries, ready for JSON or YAML."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nnkernels.networks import activations, layers
+from nnkernels.networks.layers import Layer, Sequential
+
+LAYERS = {
+    name: kind
+    for module in (layers, activations)
+    for name, kind in vars(module).items()
+    if isinstance(kind, type)
+    and issubclass(kind, Layer)
+    and kind not in (Layer, Sequential, activations.Nonlinearity)
+}
+
+
+def to_spec(network: Layer) -> list[dict[str, Any]]:
+    """A network as a list with one dictionary per layer. `from_spec` inverts it."""
+    return [
+        {"layer": type(layer).__name__}
+        | {name: _plain(value) for name, value in vars(layer).items() if value is not None}
+        for layer in Sequential(network).layers
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Sequential):
+        return to_spec(value)
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def from_spec(spec: Sequence[Mapping[str, Any]]) -> Sequential:
+    """The network described by a list such as `[{"layer": "Dense", "var_weight": 2}]`.
+
+    "layer" names the class and the other keys are its arguments. The "branches" of `Sum` and
+    `Concat` are lists of such lists.
+    """
+    return _read_chain(spec, "spec")
+
+
+def _read_chain(spec: Any, where: str) -> Sequential:
+    if not isinstance(spec, list | tuple):
+        raise TypeError(f"{where} must be a list of layers, not {spec!r:.80}.")
+    return Sequential(*(_read_layer(entry, f"{where}[{i}]") for i, entry in enumerate(spec)))
+
+
+def _read_layer(entry: Any, where: str) -> Layer:
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("layer"), str):
+        raise ValueError(f'{where} must look like {{"layer": "Relu"}}, but is {entry!r:.80}.')
+    arguments = dict(entry)
+    name = arguments.pop("layer")
+    if name not in LAYERS:
+        raise ValueError(f"{where}: unknown layer {name!r}. Choose from {', '.join(LAYERS)}.")
+    known = [field.name for field in dataclasses.fields(LAYERS[name])]
+    if unknown := [key for key in arguments if key not in known]:
+        raise ValueError(
+            f"{where}: unknown field {unknown[0]!r}. {name} takes {', '.join(known) or 'none'}."
+        )
+    if "branches" in arguments:
+        branches = arguments["branches"]
+        if not isinstance(branches, list | tuple):
+            raise TypeError(f"{where}: branches must be a list of lists, not {branches!r:.80}.")
+        arguments["branches"] = [
+            _read_chain(branch, f"{where}.branches[{i}]") for i, branch in enumerate(branches)
+        ]
+    try:
+        return LAYERS[name](**arguments)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{where}: {error}") from None
