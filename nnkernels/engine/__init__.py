@@ -1,0 +1,1 @@
+"""How a network's kernel matrix is computed: one lowered program, and three executors of it."""

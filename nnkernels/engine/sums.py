@@ -1,0 +1,30 @@
+"""Sums of overlapping windows with few additions, for both code generators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def window_sums(item: Callable[[int], Any], size: int, stride: int, count: int) -> list[Any]:
+    """For each i < count, the sum of item(i * stride + tap) over tap < size. None stands for 0.
+
+    Neighbouring windows share the sum of what they have in common, so a window of 7 costs under
+    3 additions. Nothing is subtracted: a running sum would lose small values beside large ones.
+    """
+
+    def split(first: int, count: int, covered: range, total: Any) -> list[Any]:
+        common = range((first + count - 1) * stride, first * stride + size)
+        total = tree_sum([total, tree_sum([item(i) for i in common if i not in covered])])
+        if count == 1:
+            return [total]
+        half = 1 << (count - 1).bit_length() - 1
+        return split(first, half, common, total) + split(first + half, count - half, common, total)
+
+    return split(0, count, range(0), None)
+
+
+def tree_sum(terms: Sequence[Any]) -> Any:
+    """Adds in pairs, which keeps both rounding and dependency chains short. None stands for 0."""
+    terms = [term for term in terms if term is not None]
+    if len(terms) <= 1:
+        return terms[0] if terms else None
+    return tree_sum(terms[: len(terms) // 2]) + tree_sum(terms[len(terms) // 2 :])
