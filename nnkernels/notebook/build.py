@@ -1,0 +1,78 @@
+"""What the Makefile does with notebooks: `python -m nnkernels.notebook.build ACTION [CHAPTER]`.
+
+book     runs every notebook in a copy under _build/, and builds the book from that copy
+refresh  runs notebooks in place, to commit their outputs
+store    runs notebooks with the `published` profile, and overwrites book/results/
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+
+from nnkernels import checks
+from nnkernels.notebook.results import RESULTS, store
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "_build"
+
+
+def execute(source: Any, target: Path, **parameters: Any) -> None:
+    """Runs a notebook with papermill, and strips the timings that would clutter a diff."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Running {target.name}", flush=True)
+    notebook = papermill.execute_notebook(
+        source, target, parameters, kernel_name="python3", progress_bar=False
+    )
+    del notebook.metadata["papermill"]
+    for cell in notebook.cells:
+        for key in ("papermill", "execution"):
+            cell.metadata.pop(key, None)
+    nbformat.write(notebook, target)
+
+
+def book(notebooks: list[Path]) -> None:
+    source = BUILD / "source"
+    for folder in (source, BUILD / "html", BUILD / ".doctrees"):
+        shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(ROOT / "book", source / "book")
+    for name in ("_config.yml", "_toc.yml"):
+        shutil.copy(ROOT / name, source)
+    for notebook in notebooks:
+        execute(notebook, source / "notebooks" / notebook.name)
+    program = Path(sys.executable).with_name("jupyter-book")
+    options = ["--path-output", str(ROOT), "-W", "--all", "--keep-going", "--quiet"]
+    subprocess.run([program, "build", source, *options], check=True)
+    print(f"The book: {BUILD / 'html' / 'index.html'}")
+
+
+def refresh(notebooks: list[Path]) -> None:
+    for notebook in notebooks:
+        execute(notebook, BUILD / "refreshed" / notebook.name)
+        shutil.copy(BUILD / "refreshed" / notebook.name, notebook)
+
+
+def store_results(notebooks: list[Path]) -> None:
+    for path in notebooks:
+        # Cells tagged "stored" only show the files that this run is about to make.
+        notebook, target = nbformat.read(path, 4), BUILD / "published" / path.name
+        notebook.cells = [c for c in notebook.cells if "stored" not in c.metadata.get("tags", [])]
+        execute(notebook, target, profile="published")
+        store(target, RESULTS)
+
+
+def main(action: str, *chapters: str) -> None:
+    actions = {"book": book, "refresh": refresh, "store": store_results}
+    found = {path.stem: path for path in sorted((ROOT / "notebooks").glob("*.ipynb"))}
+    os.environ["TQDM_DISABLE"] = "1"
+    notebooks = [found[checks.choice("CHAPTER", name, found)] for name in chapters or found]
+    actions[checks.choice("ACTION", action, actions)](notebooks)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

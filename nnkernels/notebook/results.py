@@ -1,0 +1,54 @@
+"""Results in and out of the book: the sources' numbers, stored full-size runs, quoted values."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from IPython.display import display
+
+RECORD = "nnkernels_record"  # The key of `record`'s contents in an output's metadata.
+_BUNDLED = Path(__file__).with_name("stored")  # Where a wheel carries book/results/.
+RESULTS = _BUNDLED if _BUNDLED.exists() else Path(__file__).parents[2] / "book" / "results"
+
+
+def published(item: str) -> pd.DataFrame:
+    """A table of the thesis or the paper, such as "thesis-table-3.1", with a column per series."""
+    rows = pd.read_csv(RESULTS / "published.csv").query("id == @item")
+    table = rows.pivot(index="x", columns="series", values="value")
+    return table.rename(index=lambda x: int(x) if x.isdecimal() else x).sort_index()
+
+
+def stored(chapter: str, table: str) -> pd.DataFrame:
+    """A table that the chapter recorded under the `published` profile."""
+    return pd.read_csv(RESULTS / f"{chapter}-{table}.csv")
+
+
+def quote(**values: Any) -> None:
+    """Lets the page's prose show values, as in {glue:text}`accuracy:.1f`."""
+    for name, value in values.items():
+        # What myst_nb.glue(name, value, display=False) writes, without importing Sphinx.
+        prefix = "application/papermill.record/"
+        text = repr(value.item() if hasattr(value, "item") else value)
+        scrap = {"scrapbook": {"name": name, "mime_prefix": prefix}}
+        display({f"{prefix}text/plain": text}, metadata=scrap, raw=True)
+
+
+def read_record(notebook: Path) -> dict[str, Any]:
+    """What an executed notebook passed to `record`."""
+    for cell in json.loads(notebook.read_bytes())["cells"]:
+        for output in cell.get("outputs", []):
+            if RECORD in output.get("metadata", {}):
+                return dict(json.loads(output["metadata"][RECORD]))
+    raise ValueError(f"{notebook} recorded nothing. Run it to its end first.")
+
+
+def store(notebook: Path, folder: Path) -> None:
+    """Writes each recorded table as a CSV file whose last columns say how it was made."""
+    contents = read_record(notebook)
+    origin = {key: contents[key] for key in ("commit", "hardware", "date", "seconds")}
+    for name, text in contents["tables"].items():
+        table = pd.read_csv(io.StringIO(text))
+        table = table.assign(parameters=json.dumps(contents["parameters"]), **origin)
+        table.to_csv(folder / f"{contents['chapter']}-{name}.csv", index=False, float_format="%.7g")

@@ -1,0 +1,106 @@
+"""One run of a notebook: `start` settles its parameters and `record` reports its results."""
+
+import ast
+import datetime
+import json
+import platform
+import subprocess
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+import numpy as np
+import pandas as pd
+from IPython.display import display
+
+from nnkernels import __version__, checks
+from nnkernels.arrays import device_namespace
+from nnkernels.data import datasets
+from nnkernels.data.datasets import Dataset
+from nnkernels.notebook.plots import use_style
+from nnkernels.notebook.profiles import CHAPTERS, PROFILES
+from nnkernels.notebook.results import RECORD, quote
+
+_current: dict[str, Any] = {}
+
+
+class Settings(SimpleNamespace):
+    """A run's parameters, as attributes."""
+
+    def load(self) -> tuple[Dataset, Dataset]:
+        """All the training images of `dataset`, and the first `n_test` of its test images."""
+        train, test = getattr(datasets, self.dataset)()
+        for name, part in (("n_train", train), ("n_test", test)):
+            if getattr(self, name) > len(part.labels):
+                raise ValueError(
+                    f"{name} is {getattr(self, name)}, but {self.dataset} has {len(part.labels)} "
+                    "such images. Lower it, or choose another dataset."
+                )
+        return train, Dataset(test.images[: self.n_test], test.labels[: self.n_test])
+
+
+def start(chapter: str, namespace: dict[str, Any]) -> Settings:
+    """The notebook's parameters, checked, with the profile's value wherever one is None."""
+    parameters = CHAPTERS[chapter]
+    for name in _injected(namespace):
+        checks.choice("The name of a parameter", name, ["profile", *parameters])
+    profile = checks.choice("profile", namespace["profile"], PROFILES)
+    values = {"profile": profile}
+    for name, parameter in parameters.items():
+        given = namespace[name]
+        values[name] = parameter.read(name, getattr(parameter, profile) if given is None else given)
+    use_style()
+    _current.update(chapter=chapter, parameters=values, began=time.perf_counter())
+    return Settings(**values)
+
+
+def _injected(namespace: dict[str, Any]) -> list[str]:
+    """The names in papermill's cell. papermill itself only warns of a misspelt one."""
+    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
+    nodes = (node for cell in cells[-1:] for node in ast.walk(ast.parse(cell)))
+    return [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+
+
+def record(**metrics: float | pd.DataFrame) -> None:
+    """Leaves numbers and tables in the notebook's output, with where they came from.
+
+    `results.read_record` gets them back. The page can quote each number, and `seconds`.
+    """
+    tables = {name: table for name, table in metrics.items() if isinstance(table, pd.DataFrame)}
+    numbers = {name: float(value) for name, value in metrics.items() if name not in tables}
+    seconds = round(time.perf_counter() - _current["began"], 1)
+    machine = hardware(_current["parameters"]["device"])
+    contents = {
+        "chapter": _current["chapter"],
+        "parameters": _current["parameters"],
+        "commit": _commit(),
+        "hardware": machine,
+        "date": datetime.date.today().isoformat(),
+        "seconds": seconds,
+        "numbers": numbers,
+        "tables": {name: table.to_csv(index=False) for name, table in tables.items()},
+    }
+    quote(**numbers, seconds=seconds)
+    text = f"This run took {seconds:.0f} s on {machine}."
+    display({"text/plain": text}, metadata={RECORD: json.dumps(contents)}, raw=True)
+
+
+def hardware(device: str = "auto") -> str:
+    """The GPU, or the processor and thread count, that `device` stands for."""
+    xp = device_namespace(device)
+    if xp is not np:
+        return str(xp.cuda.runtime.getDeviceProperties(xp.cuda.Device().id)["name"].decode())
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())}, {numba.get_num_threads()} threads"
+
+
+def _commit() -> str:
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return f"v{__version__}"
+    command = ["git", "describe", "--always", "--dirty"]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip()
