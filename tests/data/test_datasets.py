@@ -1,0 +1,73 @@
+import gzip
+import hashlib
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import numpy as np
+import pooch
+import pytest
+
+import nnkernels as nk
+
+
+def test_the_sample_is_balanced_in_every_prefix():
+    train, test = nk.datasets.mnist_sample()
+    assert (train.images.shape, test.images.shape) == ((4000, 28, 28), (1000, 28, 28))
+    assert (train.images.min(), train.images.max()) == (0, 1)
+    assert (np.concatenate([train.labels, test.labels]) == np.arange(5000) % 10).all()
+    assert len(nk.datasets.mnist_sample(0)[0].labels) == 5000
+    with pytest.raises(ValueError, match="5000 images"):
+        nk.datasets.mnist_sample(5001)
+
+
+def test_the_sample_is_the_first_500_of_each_digit(full_data):
+    (train, test), (sample, _) = nk.datasets.mnist(), nk.datasets.mnist_sample(0)
+    assert (len(train.labels), len(test.labels), sum(test.labels == 0)) == (60_000, 10_000, 980)
+    for digit in range(10):
+        assert (sample.images[digit::10] == train.images[train.labels == digit][:500]).all()
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A two-image MNIST on a local web server, and an empty cache. Gives the served folder."""
+    folder, checksums = tmp_path / "served", {}
+    folder.mkdir()
+    for name in nk.datasets.MNIST_FILES:
+        data = bytes(16) + b"\xff" * 2 * 784 if "images" in name else bytes(8) + b"\x03\x07"
+        (folder / name).write_bytes(packed := gzip.compress(data))
+        checksums[name] = hashlib.md5(packed).hexdigest(), hashlib.sha256(data).hexdigest()
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as httpd:
+        monkeypatch.delenv("NNKERNELS_DATA", raising=False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(nk.datasets, "MNIST_URL", f"http://127.0.0.1:{httpd.server_port}/")
+        monkeypatch.setattr(nk.datasets, "MNIST_FILES", checksums)
+        monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / "cache")
+        threading.Thread(target=httpd.serve_forever).start()
+        yield folder
+        httpd.shutdown()
+
+
+def test_a_truncated_download_is_named_and_never_cached(server, tmp_path):
+    path = server / "train-images-idx3-ubyte.gz"
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    with pytest.raises(OSError, match=f"{path.name} did not download intact"):
+        nk.datasets.mnist()
+    assert not list((tmp_path / "cache/mnist").iterdir())
+    path.write_bytes(whole)
+    assert nk.datasets.mnist()[1].labels.tolist() == [3, 7]
+    path.unlink()
+    assert nk.datasets.mnist()[0].images.min() == 1  # From the cache.
+
+
+def test_a_corrupt_local_file_or_a_wrong_folder_is_named(server, tmp_path, monkeypatch):
+    server.rename(tmp_path / "mnist")
+    monkeypatch.setenv("NNKERNELS_DATA", str(tmp_path))
+    assert len(nk.datasets.mnist()[0].labels) == 2
+    (tmp_path / "mnist/t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(10)))
+    with pytest.raises(OSError, match=r"t10k-labels.*corrupt"):
+        nk.datasets.mnist()
+    monkeypatch.setenv("NNKERNELS_DATA", str(tmp_path / "nowhere"))
+    with pytest.raises(FileNotFoundError, match="NNKERNELS_DATA"):
+        nk.datasets.mnist()

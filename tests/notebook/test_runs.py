@@ -1,0 +1,58 @@
+import json
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+
+from nnkernels.notebook import build, profiles, results, runs
+
+NOTEBOOKS = sorted((build.ROOT / "notebooks").glob("*.ipynb"))
+
+
+def start(**given):
+    return runs.start(
+        "depth", dict.fromkeys(profiles.CHAPTERS["depth"]) | {"profile": "quick"} | given
+    )
+
+
+def test_a_given_value_wins_over_the_profile():
+    run = start(profile="published", depth="7, 3", n_runs=9)
+    assert (run.depth, run.n_runs, run.n_test) == ([3, 7], 9, 10_000)
+
+
+@pytest.mark.parametrize(
+    "given", [{"profile": "fast"}, {"depth": "3,x"}, {"depth": []}, {"n_train": 0}, {"seed": 1.5}]
+)
+def test_a_bad_value_is_named(given):
+    with pytest.raises((TypeError, ValueError), match=next(iter(given))):
+        start(**given)
+
+
+def test_more_images_than_the_data_set_has_is_refused():
+    with pytest.raises(ValueError, match="n_test is 5000"):
+        start(n_test=5000).load()
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_declares_its_profile_and_was_committed_with_the_quick_run(path):
+    declared = papermill.inspect_notebook(str(path))
+    assert set(declared) == {"profile", *profiles.CHAPTERS[path.stem]}
+    assert all(parameter["help"] for parameter in declared.values())
+    quick = {name: p.quick for name, p in profiles.CHAPTERS[path.stem].items()}
+    assert results.read_record(path)["parameters"] == quick | {"profile": "quick"}
+
+
+def test_under_papermill_a_record_is_stored_and_a_misspelt_name_stops_the_run(tmp_path):
+    notebook = nbformat.read(NOTEBOOKS[0].with_stem("depth"), 4)
+    last = nbformat.v4.new_code_cell("nb.record(t=pd.DataFrame({'depth': run.depth}))")
+    notebook.cells = [*notebook.cells[:3], last]
+    nbformat.write(notebook, tmp_path / "in.ipynb")
+
+    build.execute(tmp_path / "in.ipynb", tmp_path / "out.ipynb", depth="3,9")
+    results.store(tmp_path / "out.ipynb", tmp_path)
+    table = pd.read_csv(tmp_path / "depth-t.csv")
+    assert table.depth.tolist() == json.loads(table.parameters[0])["depth"] == [3, 9]
+    assert table[["commit", "hardware", "date", "seconds"]].notna().all(axis=None)
+    with pytest.raises(papermill.PapermillExecutionError, match="not 'deph'"):
+        build.execute(tmp_path / "in.ipynb", tmp_path / "out.ipynb", deph=3)

@@ -1,0 +1,49 @@
+// Runs a CUDA kernel's source on the host, to test its logic without a GPU.
+// A block's threads are coroutines, and each runs until the next barrier. They take their turns in
+// a shuffled order, so a missing barrier shows as a wrong result.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <random>
+#include <ucontext.h>
+#include <vector>
+using std::fabs, std::fmax, std::min;
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct Index { unsigned x; };
+static Index threadIdx, blockIdx, gridDim;
+static ucontext_t scheduler, contexts[1024];
+static std::function<void()> body;
+static unsigned running;
+
+template <class T> T rsqrt(T x) { return 1 / std::sqrt(x); }
+inline void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+
+// Returns 1 if some threads of a block finish while others wait at a barrier.
+inline int launch(unsigned blocks, unsigned threads, std::function<void()> kernel) {
+    static char stacks[1024][1 << 17];
+    std::vector<unsigned> turns(threads);
+    std::iota(turns.begin(), turns.end(), 0);
+    std::mt19937 random;
+    gridDim.x = blocks, body = kernel;
+    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+        for (unsigned t : turns) {
+            getcontext(&contexts[t]);
+            contexts[t].uc_stack = {stacks[t], 0, sizeof stacks[t]};
+            contexts[t].uc_link = &scheduler;
+            makecontext(&contexts[t], [] { body(); running--; }, 0);
+        }
+        for (running = threads; running;) {
+            if (running != threads) return 1;
+            std::shuffle(turns.begin(), turns.end(), random);
+            for (unsigned t : turns) threadIdx.x = t, swapcontext(&scheduler, &contexts[t]);
+        }
+    }
+    return 0;
+}

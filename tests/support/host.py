@@ -1,0 +1,161 @@
+"""A stand-in for CuPy, so that the whole CUDA path runs without a card.
+
+Its arrays wrap NumPy's and, like CuPy's, refuse to mix with them. Where CuPy is installed, every
+name and keyword used is checked against the real thing. A kernel is compiled by NVRTC, as a check,
+and by the host's C++ compiler with host.h, to run.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import inspect
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import scipy.linalg
+
+cupy = None
+if importlib.util.find_spec("cupy"):
+    import cupy
+    from cupy.cuda import nvrtc
+
+    nvrtc.getVersion()  # Loads the library while `import cupy` still gives the real one.
+
+
+def wrap(value):
+    if isinstance(value, tuple | list):
+        return tuple(map(wrap, value))
+    return DeviceArray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def unwrap(value):
+    if type(value) in (tuple, list):
+        return type(value)(map(unwrap, value))
+    if isinstance(value, np.ndarray):
+        raise TypeError("A NumPy array was mixed with CuPy's.")
+    return value.data if isinstance(value, DeviceArray) else value
+
+
+def on_device(function, real=None):
+    def call(*args, **kwargs):
+        if inspect.isfunction(real):
+            inspect.signature(real).bind(*args, **kwargs)
+        return wrap(function(*unwrap(args), **{k: unwrap(v) for k, v in kwargs.items()}))
+
+    return call
+
+
+class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
+    __module__ = "cupy"
+
+    def __init__(self, data):
+        self.data = data
+
+    def get(self):
+        return self.data.copy()
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+    def __array_ufunc__(self, ufunc, method, *args, **kwargs):
+        return on_device(getattr(ufunc, method))(*args, **kwargs)
+
+    def __getattr__(self, name):
+        if name.startswith("__") or (cupy and not hasattr(cupy.ndarray, name)):
+            raise AttributeError(name)
+        value = getattr(self.data, name)
+        return on_device(value) if callable(value) else wrap(value)
+
+    def __getitem__(self, key):
+        return wrap(self.data[key if isinstance(key, np.ndarray) else unwrap(key)])
+
+    def __setitem__(self, key, value):
+        self.data[unwrap(key)] = unwrap(value)
+
+    def __len__(self):
+        return len(self.data)
+
+    def __bool__(self):
+        return bool(self.data)
+
+    def __float__(self):
+        return float(self.data)
+
+    def __int__(self):
+        return int(self.data)
+
+
+def compile_with_nvrtc(source, architecture):
+    program = nvrtc.createProgram(source, "gram.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch=sm_{architecture}"])
+    except nvrtc.NVRTCError:
+        raise RuntimeError(nvrtc.getProgramLog(program)) from None
+    return nvrtc.getCUBIN(program)
+
+
+@functools.cache
+class RawKernel:
+    def __init__(self, source, name):
+        if cupy:
+            compile_with_nvrtc(source, 75)  # The oldest card that CUDA 13 supports.
+        parameters = re.search(rf"\n{name}\((.*?)\)", source, re.S)[1]
+        real = {"float": np.float32, "double": np.float64}[re.search(r"(\w+) real;", source)[1]]
+        self.parameters = [
+            (real if "real" in p else np.int32, "*" in p) for p in parameters.split(",")
+        ]
+        names = ", ".join(re.findall(r"(\w+)\s*(?:,|$)", parameters))
+        source += f"""
+        extern "C" int run(unsigned blocks, unsigned threads, {parameters}) {{
+            return launch(blocks, threads, [&] {{ {name}({names}); }});
+        }}"""
+        with tempfile.TemporaryDirectory() as folder:
+            header, library = Path(__file__).with_name("host.h"), f"{folder}/kernel.so"
+            command = ["g++", "-std=c++17", "-shared", "-fPIC", "-include", header, "-o", library]
+            subprocess.run([*command, "-xc++", "-"], input=source, text=True, check=True)
+            self.run = ctypes.CDLL(library).run
+
+    def __call__(self, grid, block, arguments):
+        (blocks,), (threads,), values = grid, block, []
+        assert 0 < blocks < 2**31 and 0 < threads <= 1024
+        for argument, (dtype, pointer) in zip(arguments, self.parameters, strict=True):
+            assert argument.dtype == dtype
+            if pointer:
+                assert isinstance(argument, DeviceArray) and argument.data.flags.c_contiguous
+            values.append(ctypes.c_void_p(argument.data.ctypes.data) if pointer else int(argument))
+        assert self.run(blocks, threads, *values) == 0, "Threads missed a barrier."
+
+
+def mirror(name, host, real):
+    def lookup(attribute):
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        return on_device(getattr(host, attribute), real and getattr(real, attribute))
+
+    module = ModuleType(name)
+    module.__getattr__ = lookup
+    return module
+
+
+def modules():
+    """What to put in sys.modules."""
+    fake = mirror("cupy", np, cupy)
+    fake.RawKernel, fake.linalg = RawKernel, mirror("cupy.linalg", np.linalg, cupy and cupy.linalg)
+    fake.asarray = lambda a, dtype=None: wrap(
+        np.asarray(a.data, dtype) if isinstance(a, DeviceArray) else np.array(a, dtype)
+    )
+    fake.get_default_memory_pool = lambda: SimpleNamespace(free_bytes=lambda: 0)
+    fake.cuda = SimpleNamespace(
+        Device=lambda: SimpleNamespace(mem_info=(2**32, 2**32)),
+        get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+    )
+    return {
+        "cupy": fake,
+        "cupyx": SimpleNamespace(errstate=lambda linalg: contextlib.nullcontext()),
+        "cupyx.scipy.linalg": mirror("cupyx.scipy.linalg", scipy.linalg, None),
+    }
