@@ -174,7 +174,7 @@ def _run(plan: Array, scratch: Array, x: Any, y: Any, out: Array, place: Any, bo
             for s in range(len(plan)):
                 maps = base + plan[s, 1], base + plan[s, 2], base + plan[s, 3]
                 rest = base + plan[s, 4], base + plan[s, 5], p + plan[s, 6], q + plan[s, 6]
-                _call(plan[s, 0], maps + rest)
+                _call(plan[s, 0], maps + rest)  # type: ignore[call-arg]
             for i in range(a * TILE, min(a * TILE + TILE, len(x_unit))):
                 for j in range(b * TILE, min(b * TILE + TILE, i + 1 if diagonal else len(y_unit))):
                     value = scratch[result + i % TILE * TILE + j % TILE] * (x_unit[i] * y_unit[j])

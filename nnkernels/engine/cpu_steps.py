@@ -129,7 +129,7 @@ def compiled(what: Form | tuple[int, int, int], bits: int) -> Any:
     _RECIPES[name] = what, bits
 
     def step(source: Any, skip: Any, target: Any, lines: Any, zeros: Any, x: Any, y: Any) -> None:
-        _emit(name, (source, skip, target, lines, zeros, x, y))
+        _emit(name, (source, skip, target, lines, zeros, x, y))  # type: ignore[call-arg]
 
     step.__qualname__ = name
     pointer = types.CPointer(types.Float(f"float{bits}"))

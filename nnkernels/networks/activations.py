@@ -137,7 +137,7 @@ _NODES = (chebyshev.chebpts1(200) + 1) / 2
 
 def _fit(x: Array, y: Array, terms: int, weight: Array | None = None) -> list[float]:
     fitted = chebyshev.Chebyshev.fit(x, y, terms - 1, w=weight)
-    return fitted.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return [float(c) for c in fitted.convert(kind=np.polynomial.Polynomial).coef]
 
 
 @functools.cache

@@ -40,7 +40,8 @@ def book(notebooks: list[Path]) -> None:
     source = BUILD / "source"
     for folder in (source, BUILD / "html", BUILD / ".doctrees"):
         shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(ROOT / "book", source / "book")
+    for name in ("book", "nnkernels"):  # The manual prints parts of the library.
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("_config.yml", "_toc.yml"):
         shutil.copy(ROOT / name, source)
     for notebook in notebooks:

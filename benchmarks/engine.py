@@ -1,0 +1,120 @@
+"""The kernel engine's speed and memory, each beside a baseline from the same run."""
+
+import math
+import os
+import tempfile
+from functools import partial
+
+os.environ["TQDM_DISABLE"] = "1"
+
+import numpy as np
+from harness import in_new_process, report, seconds, yardstick
+
+import nnkernels as nk
+from nnkernels.arrays import device_namespace
+from nnkernels.engine import reference
+from nnkernels.engine.program import lower
+from nnkernels.notebook.runs import hardware
+
+RANDOM = np.random.default_rng(0)
+CNN = nk.NNGP(nk.models.cnn_gp(7), device="cpu")
+
+
+def activations(network: nk.Sequential, shape: tuple[int, ...]) -> int:
+    """Pixels times activations for one pair."""
+    steps = lower(network, shape).steps
+    return sum(math.prod(step.form.shape) for step in steps if step.form.activation)
+
+
+def networks() -> None:
+    hand, digits = yardstick("cpu"), RANDOM.random((2, 512, 28, 28))
+    for name, network, shape, least in [
+        ("CNN-GP 7", CNN.network, (28, 28, 1), 0.8),
+        ("ResCNN-GP 9", nk.models.res_cnn_gp(9), (28, 28, 1), 0.6),
+        ("ConvNet 26", nk.models.convnet(26), (32, 32, 3), 0.6),
+        ("ResNet 26", nk.models.resnet(26), (32, 32, 3), 0.6),
+        ("DenseNet 26", nk.models.densenet(26), (32, 32, 3), 0.6),
+    ]:
+        x, y = RANDOM.random((2, 512, *shape))
+        ours, arrays, *by_hand = seconds(
+            partial(nk.NNGP(network, device="cpu"), x, y),
+            partial(reference.gram, lower(network, shape), x[:12], y[:12]),
+            *([partial(hand.flat_cnn, *digits, 7)] if hand else []),
+            rounds=3,
+        )
+        rate = 512**2 / ours
+        report(f"{name} / array reference", rate * arrays / 12**2, note=f"{rate:,.0f} entries/s")
+        if hand:
+            ratio = by_hand[0] / ours * activations(network, shape) / (7 * 28 * 28)
+            note = f"yardstick: {512**2 / by_hand[0]:,.0f} entries/s"
+            report(f"{name} / yardstick, pixels x activations/s", ratio, least, note=note)
+
+
+def shapes() -> None:
+    x, y = RANDOM.random((2, 10_000, 28, 28))
+    double = nk.NNGP(CNN.network, precision="float64", device="cpu")
+    a, b = x[:768], y[:768]
+    full, wide, half = seconds(partial(CNN, a, b), partial(double, a, b), partial(CNN, a))
+    report("float64 / float32, speed", full / wide, least=0.3)
+    report("kernel(x) / kernel(x, y), time", half / full, most=0.6)
+    odd, even = seconds(partial(CNN, x[:101], y[:37]), partial(CNN, x[:100], y[:40]), rounds=41)
+    report("101 x 37 / 100 x 40, time", odd / even, 0.8, 1.25)
+    row, column = seconds(partial(CNN, x[:1], y), partial(CNN, y, x[:1]), rounds=3)
+    report("1 x 10,000 / 10,000 x 1, time", row / column, 0.8, 1.25, f"{row:.2f} s")
+
+
+def gpu() -> None:
+    cupy = device_namespace("auto")
+    if cupy is np:
+        print("CNN-GP 7 on a GPU: not run, as there is no card")
+        return
+    hand, kernel = yardstick("gpu"), nk.NNGP(CNN.network, device="cuda")
+    x, y = (cupy.asarray(RANDOM.random((8192, 28, 28))) for _ in range(2))
+    program = lower(CNN.network, (28, 28, 1))
+    ours, arrays, *by_hand = seconds(  # float() waits for the card.
+        lambda: float(kernel(x, y)[-1, -1]),
+        lambda: float(reference.gram(program, x[:128], y[:128])[-1, -1]),
+        *([lambda: float(hand.flat_cnn(x, y, 7)[0][-1, -1])] if hand else []),
+    )
+    note = f"{8192**2 / ours:,.0f} entries/s on {hardware('cuda')}"
+    report("CNN-GP 7 on a GPU / array reference", arrays / ours * 64**2, note=note)
+    if hand:
+        report("CNN-GP 7 on a GPU / yardstick", by_hand[0] / ours, least=0.7)
+
+
+def start_up() -> None:
+    script = (
+        "import numpy as np, nnkernels as nk\n"
+        "nk.NNGP(nk.models.{}, device='cpu')(np.random.rand(8, 28, 28))"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+        for work, model, most in [
+            ("cold cache", "cnn_gp()", 30),
+            ("warm cache", "cnn_gp()", 3),
+            ("new variances and depth", "cnn_gp(9, var_weight=2, var_bias=0)", 3),
+            ("ResNet 26, its steps cold", "resnet()", 30),
+            ("ResNet 26, warm", "resnet()", 3),
+        ]:
+            before = sum(len(files) for *_, files in os.walk(cache))
+            took, _ = in_new_process(script.format(model), environment)
+            new = sum(len(files) for *_, files in os.walk(cache)) - before
+            report(f"First result, s: {work}", took, most=most, note=f"{new} new cache files")
+
+
+def memory() -> None:
+    script = """
+import resource, sys, numpy as np, nnkernels as nk
+x = np.random.default_rng(0).random(({}, 28, 28), np.float32)
+K = nk.NNGP(nk.models.cnn_gp(), device="cpu")(x, x[:{}])
+peak = resource.getrusage(0).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print((peak - x.nbytes - K.nbytes) / 1e6)"""
+    for n, m in ((60_000, 100), (5_500, 5_500)):  # The second holds two full blocks of tables.
+        extra = float(in_new_process(script.format(n, m))[1])
+        report(f"MB beyond inputs and result, {n:,} x {m:,}", extra, most=500, note="whole process")
+
+
+if __name__ == "__main__":
+    print(hardware("cpu"))
+    for part in (memory, networks, shapes, gpu, start_up):  # A child inherits its parent's peak.
+        part()
