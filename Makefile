@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv. Only Python 3.11+ and make have to be there.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+
+# CuPy for the card's driver if there is a card; otherwise just enough to compile CUDA in tests.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
+EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),gpu-cuda12,gpu),nvrtc)
+READY := .venv/ready-$(EXTRA)
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: book test setup benchmark notebooks results lock clean
+
+book: $(READY)  ## Run the notebooks and build the book.
+	$(BIN)/python -m nnkernels.notebook.build book
+
+test: $(READY)  ## Lint, check types, test the library, and rerun the notebooks against their outputs.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	TQDM_DISABLE=1 $(BIN)/pytest tests notebooks --nbval --nbval-current-env
+
+setup: $(READY)
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/engine.py
+
+notebooks: $(READY)  ## Refresh the committed outputs, of all chapters or of CHAPTER=name.
+	$(BIN)/python -m nnkernels.notebook.build refresh $(CHAPTER)
+
+results: $(READY)  ## Overwrite book/results/ with full-size runs. Slow, and downloads data.
+	$(BIN)/python -m nnkernels.notebook.build store $(CHAPTER)
+
+lock: $(UV)  ## Pin the newest versions that work together.
+	$(UV) pip compile pyproject.toml --extra book --extra test --universal --python-version 3.11 \
+		--upgrade --no-header --no-annotate --quiet -o constraints.txt
+
+clean:
+	rm -rf _build
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11+ is needed: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+$(READY): pyproject.toml constraints.txt | $(UV)
+	$(UV) pip install --quiet --python $(BIN)/python -c constraints.txt -e '.[book,test,$(EXTRA)]'
+	@touch $@

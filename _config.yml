@@ -1,0 +1,22 @@
+title: Infinitely wide networks, computed exactly
+author: The nnkernels developers
+copyright: "2026"
+only_build_toc_files: true
+exclude_patterns: [.venv, _build]
+execute:
+  execute_notebooks: "off" # papermill has run them.
+bibtex_bibfiles: [book/refs.bib]
+html:
+  home_page_in_navbar: true
+sphinx:
+  recursive_update: true
+  extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon]
+  config:
+    html_static_path: [book/_static]
+    mathjax_path: mathjax/tex-svg-full.js # Served from the book, so it reads offline.
+    html_theme_options: {navbar_persistent: []} # Otherwise there are two search bars.
+    bibtex_reference_style: author_year
+    default_role: code
+    autodoc_member_order: bysource
+    autodoc_typehints: none
+    nb_merge_streams: true
