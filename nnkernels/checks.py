@@ -1,6 +1,7 @@
 """Checks of scalar arguments, with errors that name the argument."""
 
 import math
+import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 def real(name: str, value: Any, *, positive: bool = False) -> float:
     """`value` as a finite float that is at least zero, or above zero if `positive`."""
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
+        raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}.")
     number = float(value)
     if not math.isfinite(number) or number < 0 or (positive and number == 0):
         bound = "positive" if positive else "not negative"
@@ -20,7 +21,7 @@ def real(name: str, value: Any, *, positive: bool = False) -> float:
 def whole(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int that is at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+        raise TypeError(f"{name} must be a whole number, not {reprlib.repr(value)}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, but is {value}.")
     return int(value)
@@ -29,5 +30,7 @@ def whole(name: str, value: Any, least: int = 1) -> int:
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     """`value`, which is one of `options`."""
     if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, options))}, not {reprlib.repr(value)}."
+        )
     return value

@@ -78,10 +78,14 @@ def real_array(data: Any, name: str) -> Array:
     if array.dtype.kind not in "biuf":
         kind = "Complex data not supported: " if array.dtype.kind == "c" else ""
         raise ValueError(f"{kind}{name} has dtype {array.dtype}, but must hold real numbers.")
-    # The extremes carry any NaN or infinity with them, and need no temporary array.
-    if array.size and not math.isfinite(float(array.min()) * 0 + float(array.max())):
+    if not all_finite(array):
         rows = xp.atleast_1d(array)
         first = next(i for i in range(len(rows)) if not xp.isfinite(rows[i]).all())
         kind = "NaN" if xp.isnan(rows[first]).any() else "an infinite value (inf)"
         raise ValueError(f"{name}[{first}] contains {kind}. Remove that input or fill it in.")
     return array
+
+
+def all_finite(array: Array) -> bool:
+    # The extremes carry any NaN or infinity with them, and need no temporary array.
+    return not array.size or math.isfinite(float(array.min()) * 0 + float(array.max()))

@@ -4,14 +4,13 @@ import warnings
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from nnkernels import progress
 from nnkernels.arrays import Array, move, namespace, require_memory
 from nnkernels.engine.program import Program
 from nnkernels.engine.tables import Place, Tables
 
 TOLERANCE = 1e-4  # The expected float32 error above which a kernel asks for float64.
-QUIET_SECONDS = 2.0  # Calls shorter than this show no progress bar.
 
 
 class PrecisionWarning(UserWarning):
@@ -31,14 +30,14 @@ def gram(program: Program, x: Array, y: Array | None, precision: str, xp: Any) -
     if out.size:
         job = _Job(program, precision, xp, x, y)
         total = n * (n + 1) // 2 if symmetric else n * m
-        with tqdm(total=total, unit="pair", unit_scale=True, delay=QUIET_SECONDS) as bar:
+        with progress.bar(total) as update:
             for row in range(0, n, job.block):
                 rows = job.tabulate(x[row : row + job.block])
                 for column in range(0, row + 1 if symmetric else m, job.block):
                     place = Place(row, column, symmetric)
                     columns = rows if place.diagonal else job.tabulate(y[column:][: job.block])
                     for pairs in job.executor.fill(rows, columns, out, place):
-                        bar.update(pairs)
+                        update(pairs)
                     del columns  # Frees one block before the next is made.
     return move(out, home)
 
@@ -93,6 +92,6 @@ class _Job:
                 f"of similar inputs may be off by {min(1.0, error):.0e} of their size. "
                 'Use precision="float64".',
                 PrecisionWarning,
-                stacklevel=6,
+                stacklevel=5,
             )
         return tables

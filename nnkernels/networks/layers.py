@@ -3,6 +3,7 @@
 At the input, K holds one number per pixel: the mean over channels of the two pixels' product.
 """
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -86,7 +87,7 @@ PADDINGS = ("same", "valid", "circular")
 
 def _pair(name: str, value: Sequence[Any], least: int) -> Pair:
     if len(value) != 2:
-        raise ValueError(f"{name} takes two numbers, not {value!r}.")
+        raise ValueError(f"{name} takes two numbers, not {reprlib.repr(value)}.")
     return checks.whole(name, value[0], least), checks.whole(name, value[1], least)
 
 
@@ -177,7 +178,7 @@ class Concat(Layer):
             return
         if not hasattr(weights, "__len__") or len(weights) != len(self.branches):
             raise ValueError(
-                f"Concat has {len(self.branches)} branches but weights={weights!r}. "
+                f"Concat has {len(self.branches)} branches but weights={reprlib.repr(weights)}. "
                 "Give one width per branch."
             )
         widths = (checks.real("Each of Concat's weights", w, positive=True) for w in weights)

@@ -24,6 +24,9 @@ class Model(Sequential):
     name: str
     arguments: dict[str, Any]
 
+    def __init__(self, network: Sequential, name: str, arguments: dict[str, Any]) -> None:
+        self._set(layers=network.layers, name=name, arguments=arguments)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequential) and self.layers == other.layers
 
@@ -39,11 +42,10 @@ MODELS: dict[str, Callable[..., Model]] = {}
 def _named(build: Callable[_Arguments, Sequential]) -> Callable[_Arguments, Model]:
     @functools.wraps(build)
     def named(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Model:
-        model = Model(build(*args, **kwargs))
+        network = build(*args, **kwargs)
         call = inspect.signature(build).bind(*args, **kwargs)
         call.apply_defaults()
-        model._set(name=build.__name__, arguments=dict(call.arguments))
-        return model
+        return Model(network, build.__name__, dict(call.arguments))
 
     MODELS[build.__name__] = named
     return named

@@ -1,7 +1,9 @@
 """Networks as plain lists and dictionaries, ready for JSON or YAML."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nnkernels.networks import activations, layers
@@ -36,20 +38,24 @@ def from_spec(spec: Sequence[Mapping[str, Any]]) -> Sequential:
     """The network described by a list such as `[{"layer": "Dense", "var_weight": 2}]`.
 
     "layer" names the class and the other keys are its arguments. The "branches" of `Sum` and
-    `Concat` are lists of such lists.
+    `Concat` are lists of such lists. A spec may have 100,000 layers and branches, nested 50 deep.
     """
-    return _read_chain(spec, "spec")
+    return _read_chain(spec, "spec", itertools.count())
 
 
-def _read_chain(spec: Any, where: str) -> Sequential:
+def _read_chain(spec: Any, where: str, seen: Iterator[int]) -> Sequential:
+    _count(where, seen)
     if not isinstance(spec, list | tuple):
-        raise TypeError(f"{where} must be a list of layers, not {spec!r:.80}.")
-    return Sequential(*(_read_layer(entry, f"{where}[{i}]") for i, entry in enumerate(spec)))
+        raise TypeError(f"{where} must be a list of layers, not {reprlib.repr(spec)}.")
+    return Sequential(*(_read_layer(entry, f"{where}[{i}]", seen) for i, entry in enumerate(spec)))
 
 
-def _read_layer(entry: Any, where: str) -> Layer:
+def _read_layer(entry: Any, where: str, seen: Iterator[int]) -> Layer:
+    _count(where, seen)
     if not isinstance(entry, Mapping) or not isinstance(entry.get("layer"), str):
-        raise ValueError(f'{where} must look like {{"layer": "Relu"}}, but is {entry!r:.80}.')
+        raise ValueError(
+            f'{where} must look like {{"layer": "Relu"}}, but is {reprlib.repr(entry)}.'
+        )
     arguments = dict(entry)
     name = arguments.pop("layer")
     if name not in LAYERS:
@@ -62,11 +68,19 @@ def _read_layer(entry: Any, where: str) -> Layer:
     if "branches" in arguments:
         branches = arguments["branches"]
         if not isinstance(branches, list | tuple):
-            raise TypeError(f"{where}: branches must be a list of lists, not {branches!r:.80}.")
+            raise TypeError(
+                f"{where}: branches must be a list of lists, not {reprlib.repr(branches)}."
+            )
         arguments["branches"] = [
-            _read_chain(branch, f"{where}.branches[{i}]") for i, branch in enumerate(branches)
+            _read_chain(branch, f"{where}.branches[{i}]", seen) for i, branch in enumerate(branches)
         ]
     try:
         return LAYERS[name](**arguments)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{where}: {error}") from None
+
+
+def _count(where: str, seen: Iterator[int]) -> None:
+    # YAML's aliases let a few lines stand for a vast or endless network.
+    if next(seen) > 100_000 or where.count(".branches") > 50:
+        raise ValueError("The spec has over 100,000 layers, or nests over 50 deep. Simplify it.")

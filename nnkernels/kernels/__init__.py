@@ -1,0 +1,1 @@
+"""Kernels: the protocol and its algebra, networks' kernels, and the classic ones."""

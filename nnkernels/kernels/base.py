@@ -1,0 +1,241 @@
+"""The kernel protocol, and sums, products and scalings of kernels."""
+
+import copy
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from nnkernels import checks, inputs
+from nnkernels.arrays import DEVICES, Array, namespace
+
+KERNELS: dict[str, type["Kernel"]] = {}  # The library's own kernels, which are all a spec may name.
+
+
+@dataclass(repr=False)
+class Kernel(ABC):
+    """The protocol that every kernel follows, and all that estimators know of one.
+
+    Inputs are (n, features), (n, height, width) or (n, height, width, channels), of any real
+    dtype, and are taken as given: a uint8 255 is 255. Results are float64. They are CuPy arrays
+    if an input is one, and NumPy arrays otherwise.
+
+    `k1 + k2`, `k1 * k2`, `2.0 * k` and `k + 1.0` are kernels too, whose parts are the parameters
+    `k1` and `k2`.
+    """
+
+    __array_ufunc__ = None  # So that a NumPy number times a kernel comes to __rmul__.
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("nnkernels."):
+            KERNELS[cls.__name__] = cls
+
+    @abstractmethod
+    def __call__(self, x: Any, y: Any = None) -> Array:
+        """The (n, m) matrix of k(x[i], y[j]). Without `y`, the exactly symmetric k(x[i], x[j])."""
+
+    @abstractmethod
+    def diag(self, x: Any) -> Array:
+        """The n values k(x[i], x[i])."""
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The kernel's arguments and, if `deep`, those of its parts, as in `network__depth`."""
+        params = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        for name in list(params) if deep else []:
+            params |= {f"{name}__{key}": value for key, value in self._inner(name).items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Changes parameters named as in `get_params`. After an error, none has changed."""
+        own = self.get_params(deep=False)
+        nested: dict[str, dict[str, Any]] = {}
+        for key, value in params.items():
+            name, _, inner = key.partition("__")
+            checks.choice(f"A parameter of {type(self).__name__}", name, own)
+            if inner:
+                nested.setdefault(name, {})[inner] = value
+            else:
+                own[name] = value
+        changed = type(self)(**own)
+        for name, changes in nested.items():
+            for key in changes:
+                checks.choice(
+                    f"A parameter of {name}", key.partition("__")[0], changed._inner(name)
+                )
+            setattr(changed, name, changed._with_inner(name, changes))
+        vars(self).update(vars(changed))
+        return self
+
+    def _inner(self, name: str) -> dict[str, Any]:
+        """The parameters of the part called `name`."""
+        part = getattr(self, name)
+        return part.get_params() if isinstance(part, Kernel) else {}
+
+    def _with_inner(self, name: str, changes: dict[str, Any]) -> Any:
+        return copy.deepcopy(getattr(self, name)).set_params(**changes)
+
+    def tunable_params(self) -> list[str]:
+        """The names of the parameters that may take any positive value."""
+        return []
+
+    def to_spec(self) -> dict[str, Any]:
+        """The kernel as plain dictionaries and lists, ready for JSON."""
+        name = type(self).__name__
+        if KERNELS.get(name) is not type(self):
+            raise TypeError(f"{name} holds your own code, so it cannot be saved or made a spec.")
+        params = self.get_params(deep=False).items()
+        return {"kernel": name} | {
+            k: v.to_spec() if isinstance(v, Kernel) else v for k, v in params
+        }
+
+    @staticmethod
+    def from_spec(spec: dict[str, Any]) -> "Kernel":
+        """The kernel that `to_spec` described."""
+        params = dict(spec)
+        return KERNELS[checks.choice("kernel", params.pop("kernel", None), KERNELS)]._read(params)
+
+    @classmethod
+    def _read(cls, params: dict[str, Any]) -> Self:
+        return cls(**params)
+
+    def __add__(self, other: "Kernel | float") -> "Kernel":
+        return KernelSum(self, _kernel(other))
+
+    def __radd__(self, other: float) -> "Kernel":
+        return KernelSum(_kernel(other), self)
+
+    def __mul__(self, other: "Kernel | float") -> "Kernel":
+        return KernelProduct(self, _kernel(other))
+
+    def __rmul__(self, other: float) -> "Kernel":
+        return KernelProduct(_kernel(other), self)
+
+    def __sklearn_clone__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def __repr__(self) -> str:
+        fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))
+        values = ((field, getattr(self, field.name)) for field in fields)
+        shown = (f"{f.name}={v!r}" for f, v in values if not f.kw_only or v != f.default)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(repr=False)
+class Elementary(Kernel):
+    """A kernel that is not built from others. It checks its inputs, and runs on a device."""
+
+    _: KW_ONLY
+    device: str = "auto"
+    input_shape: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("device", self.device, DEVICES)
+        if (shape := self.input_shape) is not None:
+            if not isinstance(shape, list | tuple) or not 1 <= len(shape) <= 3:
+                raise ValueError(f"input_shape must be (height, width[, channels]), not {shape!r}.")
+            self.input_shape = tuple(checks.whole("Each size in input_shape", n) for n in shape)
+
+    def __call__(self, x: Any, y: Any = None) -> Array:
+        x, y = inputs.batches(x, y, self.input_shape)
+        if x.ndim == 1 or (y is not None and y.ndim == 1):  # An empty list has no input shape.
+            return namespace(x, y).zeros((len(x), len(x if y is None else y)))
+        return self._gram(x, y)
+
+    def diag(self, x: Any) -> Array:
+        x = inputs.batch(x, "x", self.input_shape)
+        return self._diag(x) if x.ndim > 1 else namespace(x).zeros(0)
+
+    @abstractmethod
+    def _gram(self, x: Array, y: Array | None) -> Array: ...
+
+    @abstractmethod
+    def _diag(self, x: Array) -> Array: ...
+
+
+def finite(kernel: Kernel, values: Array) -> Array:
+    """`values`, unless they have overflowed."""
+    if not inputs.all_finite(values):
+        raise OverflowError(f"{kernel!r} overflows the range of float64. Scale the inputs down.")
+    return values
+
+
+@dataclass(repr=False)
+class Constant(Kernel):
+    """k(x, y) = value. A number stands for one in a sum or product."""
+
+    value: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.value = checks.real("A number added to or multiplying a kernel", self.value)
+
+    def __call__(self, x: Any, y: Any = None) -> Array:
+        return namespace(x, y).full((len(x), len(x if y is None else y)), self.value)
+
+    def diag(self, x: Any) -> Array:
+        return namespace(x).full(len(x), self.value)
+
+    def tunable_params(self) -> list[str]:
+        return ["value"]
+
+
+def _kernel(value: Any) -> Any:
+    return Constant(float(value)) if isinstance(value, Real) else value
+
+
+@dataclass(repr=False)
+class _Pair(Kernel):
+    k1: Kernel
+    k2: Kernel
+
+    def __post_init__(self) -> None:
+        for part in (self.k1, self.k2):
+            if not isinstance(part, Kernel):
+                raise TypeError(f"A kernel combines with kernels and numbers, not {part!r:.80}.")
+
+    @property
+    def device(self) -> str:
+        devices = {getattr(part, "device", "auto") for part in (self.k1, self.k2)}
+        return next(device for device in ("cpu", "cuda", "auto") if device in devices)
+
+    def __call__(self, x: Any, y: Any = None) -> Array:
+        return self._evaluate(lambda part: part(x, y))
+
+    def diag(self, x: Any) -> Array:
+        return self._evaluate(lambda part: part.diag(x))
+
+    @np.errstate(over="ignore")
+    def _evaluate(self, values: Any) -> Array:
+        first, second = sorted((self.k1, self.k2), key=lambda part: isinstance(part, Constant))
+        other = second.value if isinstance(second, Constant) else values(second)
+        return finite(self, self._combine(values(first), other))
+
+    @abstractmethod
+    def _combine(self, first: Array, second: Array) -> Array: ...
+
+    def tunable_params(self) -> list[str]:
+        return [f"{k}__{name}" for k in ("k1", "k2") for name in getattr(self, k).tunable_params()]
+
+    @classmethod
+    def _read(cls, params: dict[str, Any]) -> Self:
+        return cls(Kernel.from_spec(params["k1"]), Kernel.from_spec(params["k2"]))
+
+
+class KernelSum(_Pair):
+    def _combine(self, first: Array, second: Array) -> Array:
+        first += second
+        return first
+
+    def __repr__(self) -> str:
+        return f"({self.k1!r} + {self.k2!r})"
+
+
+class KernelProduct(_Pair):
+    def _combine(self, first: Array, second: Array) -> Array:
+        first *= second
+        return first
+
+    def __repr__(self) -> str:
+        return f"{self.k1!r} * {self.k2!r}"

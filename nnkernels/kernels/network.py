@@ -1,0 +1,66 @@
+"""The kernel of an infinitely wide network."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+from nnkernels import checks
+from nnkernels.arrays import Array, device_namespace
+from nnkernels.engine import blocks
+from nnkernels.engine.program import lower
+from nnkernels.kernels.base import Elementary
+from nnkernels.networks import parameters
+from nnkernels.networks.layers import Layer
+
+
+@dataclass(repr=False)
+class NNGP(Elementary):
+    """The covariance of a network's output over random weights, as its width grows without limit.
+
+    A named model's arguments are parameters of the kernel, as in `network__depth`. Any other
+    network has `network__var_weight` and `network__var_bias`: each is the largest among the
+    layers, and setting it scales all the layers' together.
+
+    Args:
+        network: a `Sequential`, such as `nk.models.cnn_gp()`.
+        precision: "float32" or "float64", for the recursion through the layers. float32 errs by
+            about 1e-6 at any depth and pixel scale; where it would not, a `PrecisionWarning`
+            says so.
+        device: "cpu", "cuda", or "auto" for a GPU if CuPy finds one.
+        input_shape: (height, width[, channels]), to which flat rows are reshaped.
+    """
+
+    network: Layer
+    _: KW_ONLY
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.network, Layer):
+            raise TypeError(
+                f"network must be layers, such as nk.models.cnn_gp(), not {self.network!r:.80}. "
+                "nk.Sequential joins a list of layers, and nk.from_spec reads a spec."
+            )
+        checks.choice("precision", self.precision, ("float32", "float64"))
+
+    def _gram(self, x: Array, y: Array | None) -> Array:
+        program = lower(self.network, x.shape[1:])
+        return blocks.gram(program, x, y, self.precision, device_namespace(self.device))
+
+    def _diag(self, x: Array) -> Array:
+        return blocks.diagonal(lower(self.network, x.shape[1:]), x, device_namespace(self.device))
+
+    def _inner(self, name: str) -> dict[str, Any]:
+        return parameters.get(self.network) if name == "network" else {}
+
+    def _with_inner(self, name: str, changes: dict[str, Any]) -> Layer:
+        return parameters.change(self.network, changes)
+
+    def tunable_params(self) -> list[str]:
+        return [f"network__{name}" for name in parameters.VARIANCES]
+
+    def to_spec(self) -> dict[str, Any]:
+        return super().to_spec() | {"network": parameters.describe(self.network)}
+
+    @classmethod
+    def _read(cls, params: dict[str, Any]) -> Self:
+        return cls(parameters.restore(params.pop("network")), **params)

@@ -1,0 +1,51 @@
+"""Progress bars. Work that is cut into parts shows one bar, not one per part."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from tqdm import tqdm
+
+QUIET_SECONDS = 2.0  # Work shorter than this shows no bar.
+
+Update = Callable[[int], Any]
+_outer: ContextVar[Update | None] = ContextVar("outer", default=None)
+
+
+@contextlib.contextmanager
+def bar(total: int | None, unit: str = "pair") -> Iterator[Update]:
+    """Gives a function that advances a new bar, or the one that `redirect` has named."""
+    if outer := _outer.get():
+        yield outer
+        return
+    with tqdm(total=total, unit=unit, unit_scale=bool(total), delay=QUIET_SECONDS) as shown:
+        yield shown.update
+
+
+@contextlib.contextmanager
+def redirect(update: Update) -> Iterator[None]:
+    """Sends the progress of inner work to `update`."""
+    token = _outer.set(update)
+    try:
+        yield
+    finally:
+        _outer.reset(token)
+
+
+def by_rows(work: Callable[[slice], Any], n: int, m: int, step: int) -> list[Any]:
+    """Calls `work` on slices of the rows of an n x m matrix, `step` at a time."""
+    step, results, left = max(1, step), [], 0
+    with bar(n * m) as update:
+
+        def advance(pairs: int) -> None:  # A sum of kernels reports each pair more than once.
+            nonlocal left
+            update(min(pairs, left))
+            left -= min(pairs, left)
+
+        for start in range(0, max(n, 1), step):
+            left = min(step, n - start) * m
+            with redirect(advance):
+                results.append(work(slice(start, start + step)))
+            advance(left)
+    return results
