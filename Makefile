@@ -25,6 +25,7 @@ setup: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/inference.py
 
 notebooks: $(READY)  ## Refresh the committed outputs, of all chapters or of CHAPTER=name.
 	$(BIN)/python -m nnkernels.notebook.build refresh $(CHAPTER)
@@ -45,5 +46,5 @@ $(UV):
 	$(BIN)/python -m pip install --quiet uv
 
 $(READY): pyproject.toml constraints.txt | $(UV)
-	$(UV) pip install --quiet --python $(BIN)/python -c constraints.txt -e '.[book,test,$(EXTRA)]'
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt -e '.[book,test,$(EXTRA)]'
 	@touch $@

@@ -16,17 +16,22 @@ class JitterWarning(UserWarning):
     """A kernel matrix was singular to rounding, and a little was added to its diagonal."""
 
 
-def cholesky(matrix: Array) -> tuple[Array, float]:
-    """The lower L with L L^T = matrix + jitter I, and that jitter. Overwrites `matrix`."""
+def cholesky(matrix: Array, noise: Array = 0.0, rounding: float = 0.0) -> tuple[Array, float]:
+    """The lower L with L L^T = matrix + diag(noise) + jitter I, and that jitter.
+
+    `rounding` is the relative error of the entries, if above float64's. Overwrites `matrix`.
+    """
     xp, n = namespace(matrix), len(matrix)
+    matrix = xp.ascontiguousarray(matrix)
     diagonal = matrix.diagonal().copy()
     size = float((diagonal / n).sum()) or 1.0
-    for jitter in [0.0, *(size * share for share in JITTERS)]:
-        xp.fill_diagonal(matrix, diagonal + jitter)
+    rounding = max(rounding, 10 * n * float(np.finfo(float).eps))
+    for jitter in [0.0, *(size * share for share in JITTERS if share > rounding)]:
+        xp.fill_diagonal(matrix, diagonal + noise + jitter)
         factor = _factor_on_host(matrix) if xp is np else _factor_on_device(matrix)
         # Rounding can let a singular matrix through, with pivots that are mere noise. Those of a
-        # positive semidefinite matrix plus jitter are never below the jitter.
-        floor = jitter / 2 + 10 * n * np.finfo(float).eps * diagonal
+        # positive semidefinite matrix plus noise and jitter are never below the two.
+        floor = xp.maximum((noise + jitter) / 2, rounding * diagonal)
         if factor is not None and bool((factor.diagonal() ** 2 > floor).all()):
             return _clear_upper(factor), jitter
         if xp is np:  # LAPACK left the other triangle alone.
@@ -61,10 +66,10 @@ def warn_of_jitter(jitter: float) -> None:
     if jitter:
         warnings.warn(
             f"The kernel matrix is singular to rounding, so a jitter of {jitter:.3g} was added to "
-            "its diagonal (see jitter_). Repeated inputs or a low-rank kernel do this. Set "
-            "noise_var to avoid it.",
+            "its diagonal (see jitter_). Repeated inputs or a low-rank kernel do this. To avoid "
+            'it, raise noise_var, or give a network\'s kernel precision="float64".',
             JitterWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -80,3 +85,14 @@ def solve_lower(factor: Array, right: Array, transposed: bool = False) -> Array:
 def solve(factor: Array, right: Array) -> Array:
     """(L L^T)^-1 right."""
     return solve_lower(factor, solve_lower(factor, right), transposed=True)
+
+
+def inverse_diagonal(factor: Array) -> Array:
+    """The diagonal of (L L^T)^-1."""
+    xp = namespace(factor)
+    if xp is np:
+        inverse = scipy.linalg.lapack.dtrtri(factor, lower=True)[0]
+    else:
+        inverse = solve_lower(factor, xp.eye(len(factor)))
+    inverse *= inverse
+    return inverse.sum(0)

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from sklearn import gaussian_process as sk
+from sklearn.base import clone
+from sklearn.datasets import make_moons
+
+import nnkernels as nk
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.uniform(-3, 3, (60, 2))
+Y = 3 * np.sin(X[:, 0]) + 0.5 * X[:, 1] + 0.2 * RANDOM.normal(size=60)
+
+
+@pytest.mark.parametrize("scale", [1.0, [1.0, 1.0]])
+def test_tuning_finds_scikit_learns_optimum(scale):
+    theirs = sk.GaussianProcessRegressor(
+        1.0 * sk.kernels.RBF(scale) + sk.kernels.WhiteKernel()
+    ).fit(X, Y)
+    kernel = 1.0 * nk.RBF(scale)
+    ours = nk.GPRegressor(kernel, optimize=True).fit(X, Y)
+    found = np.hstack([ours.kernel_.k1.value, ours.kernel_.k2.length_scale, ours.noise_var_])
+    np.testing.assert_allclose(found, np.exp(theirs.kernel_.theta), rtol=5e-3)
+    assert ours.log_marginal_likelihood() == pytest.approx(
+        theirs.log_marginal_likelihood(), abs=1e-4
+    )
+    assert kernel == 1.0 * nk.RBF(scale)
+
+
+def test_tuning_laplace_finds_scikit_learns_optimum():
+    x, y = make_moons(60, noise=0.3, random_state=0)
+    theirs = sk.GaussianProcessClassifier(1.0 * sk.kernels.RBF()).fit(x, y)
+    ours = nk.GPClassifier(1.0 * nk.RBF(), method="laplace", kernel_scale=1, optimize=True).fit(
+        x, y
+    )
+    assert ours.log_marginal_likelihood() == pytest.approx(
+        theirs.log_marginal_likelihood(), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("n_inducing", [None, 20])
+@pytest.mark.parametrize("named", [True, False])
+def test_tuned_variances_and_noise_are_a_local_maximum(named, n_inducing):
+    network = nk.models.mlp(2, var_bias=0.5, activation=nk.Erf())
+    kernel = nk.NNGP(network if named else nk.Sequential(network), precision="float64")
+    tuned = nk.GPRegressor(kernel, optimize=True, n_inducing=n_inducing).fit(X, Y / 3)
+    assert len({layer.var_weight for layer in tuned.kernel_.network.layers[1::2]}) == 1
+    fixed = nk.GPRegressor(tuned.kernel_, noise_var=tuned.noise_var_, n_inducing=n_inducing)
+    for name in ("noise_var", "kernel__network__var_weight", "kernel__network__var_bias"):
+        for factor in (0.9, 1.1):
+            moved = clone(fixed).set_params(**{name: fixed.get_params()[name] * factor})
+            assert moved.fit(X, Y / 3).log_marginal_likelihood() < tuned.log_marginal_likelihood()
+
+
+def test_tuned_noise_is_in_each_outputs_units():
+    model = nk.GPRegressor(1.0 * nk.RBF(), optimize=True, normalize_y=True).fit(
+        X, np.c_[Y, 1e6 * Y]
+    )
+    np.testing.assert_allclose(np.sqrt(model.noise_var_), [0.2, 0.2e6], rtol=0.3)
+
+
+@pytest.mark.parametrize("method", ["least_squares", "laplace"])
+def test_entries_near_1e54_behave_as_entries_near_one(method, digits):
+    x, y = digits[:30, 4:24:2, 4:24:2], np.arange(30) % 2
+    huge = nk.NNGP(nk.models.cnn_gp(30), precision="float64")
+    small = nk.NNGP(
+        nk.Sequential(huge.network, nk.Dense(1 / huge.diag(x).mean())), precision="float64"
+    )
+    assert huge.diag(x).min() > 1e50
+    a, b = (
+        nk.GPClassifier(k, method=method, noise_var=0.01).fit(x[:20], y[:20]) for k in (huge, small)
+    )
+    np.testing.assert_allclose(a.predict_proba(x), b.predict_proba(x), atol=1e-5)
+    assert a.log_marginal_likelihood() == pytest.approx(b.log_marginal_likelihood())
+    tuned = clone(a).set_params(optimize=True).fit(x[:20], y[:20])
+    assert tuned.log_marginal_likelihood() > a.log_marginal_likelihood()
+    with pytest.warns(nk.JitterWarning):
+        jitters = [
+            nk.GPClassifier(k).fit(x[[0, 1, 1]], y[[0, 1, 1]]).jitter_ for k in (huge, small)
+        ]
+    assert jitters[0] == pytest.approx(jitters[1])
+
+
+def test_tuning_steps_back_from_variances_that_overflow():
+    kernel = nk.NNGP(nk.models.mlp(150, var_weight=150.0), precision="float64")
+    start = nk.GPRegressor(kernel, noise_var=0.1, kernel_scale="auto")
+    tuned = clone(start).set_params(optimize=True).fit(X[:15], Y[:15])
+    assert tuned.log_marginal_likelihood() > start.fit(X[:15], Y[:15]).log_marginal_likelihood()
