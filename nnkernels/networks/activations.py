@@ -28,6 +28,10 @@ class Nonlinearity(Layer, ABC):
     planes = 1  # How many arrays `factors` returns.
 
     @abstractmethod
+    def pointwise(self, u: Array) -> Array:
+        """f(u), for finite networks."""
+
+    @abstractmethod
     def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
         """E[f(u) f(v)], from the covariance and the two variances."""
 
@@ -65,6 +69,9 @@ class Relu(Nonlinearity):
     K' = a (sin t + (pi - t) cos t) / (2 pi), and 0 where a = 0.
     """
 
+    def pointwise(self, u: Array) -> Array:
+        return np.maximum(u, 0)
+
     def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
         xp = namespace(cov)
         a = xp.sqrt(var1) * xp.sqrt(var2)  # var1 * var2 would overflow at half the depth.
@@ -99,6 +106,11 @@ class Erf(Nonlinearity):
     """
 
     planes = 2
+
+    def pointwise(self, u: Array) -> Array:
+        from scipy.special import erf
+
+        return erf(u)
 
     def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
         xp = namespace(cov)

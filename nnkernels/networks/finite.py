@@ -1,0 +1,154 @@
+"""Random networks of finite width, whose covariance tends to the kernel as the width grows.
+
+They follow the layers' definitions with real weights, and share no code with the engine.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from nnkernels import checks, inputs, progress
+from nnkernels.arrays import Array, move, require_memory
+from nnkernels.networks.activations import Nonlinearity
+from nnkernels.networks.layers import Concat, Conv, Dense, Flatten, Identity, Layer, Sequential, Sum
+
+__all__ = ["Estimate", "covariance", "sample"]
+
+
+class Estimate(NamedTuple):
+    """A Monte Carlo mean and its standard error."""
+
+    mean: Array
+    standard_error: Array
+
+
+def sample(
+    network: Layer,
+    width: int,
+    *,
+    n_outputs: int = 1,
+    seed: int = 0,
+    input_shape: tuple[int, ...] | None = None,
+) -> Callable[[Any], Array]:
+    """One random network, as a function from inputs to an (n, n_outputs) NumPy array.
+
+    Every `Dense` and `Conv` has `width` channels, except a last one, which has `n_outputs`. A
+    network that ends otherwise keeps its width. Weights are Gaussian, with variance var_weight
+    over the fan-in; they are redrawn from `seed` at each call, so the function does not change.
+
+    A skip with fewer channels than its `Sum` repeats them. `Concat` scales each branch as if it
+    had the stated share of the channels.
+    """
+    layers = Sequential(network).layers
+    width, n_outputs = checks.whole("width", width), checks.whole("n_outputs", n_outputs)
+    seed = checks.whole("seed", seed, 0)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def function(x: Any) -> Array:
+        h, random = move(inputs.batch(x, "x", input_shape), np), np.random.default_rng(seed)
+        if not len(h):
+            return np.zeros((0, n_outputs))
+        h = h.astype(float)
+        for i, layer in enumerate(layers, 1):
+            last = i == len(layers) and isinstance(layer, Dense | Conv)
+            h = _apply(layer, h, n_outputs if last else width, random)
+        if math.prod(h.shape[1:-1]) != 1:
+            raise ValueError("The network never reduces to one number. End it with Flatten, Dense.")
+        return _in_range(h.reshape(len(h), -1))
+
+    return function
+
+
+def covariance(
+    network: Layer,
+    x: Any,
+    y: Any = None,
+    *,
+    width: int = 256,
+    n_draws: int = 100,
+    seed: int = 0,
+    input_shape: tuple[int, ...] | None = None,
+) -> Estimate:
+    """E[f(x[i]) f(y[j])] over `n_draws` random networks f, with its standard error.
+
+    The standard error falls as 1 / sqrt(n_draws). It leaves out the bias of a finite width, which
+    falls as 1 / width. Each draw averages over 64 outputs.
+    """
+    x, y = inputs.batches(x, y, input_shape)
+    both = np.concatenate([move(v, np) for v in (x, y) if v is not None])
+    seeds = np.random.default_rng(seed).integers(2**63, size=checks.whole("n_draws", n_draws, 2))
+    mean = spread = 0.0
+    with progress.bar(n_draws, "draw") as update, np.errstate(over="ignore", invalid="ignore"):
+        for count, own in enumerate(seeds, 1):
+            f = sample(network, width, n_outputs=64, seed=own, input_shape=both.shape[1:])(both)
+            step = f[: len(x)] @ f[0 if y is None else len(x) :].T / f.shape[1] - mean
+            # Welford's update, with the root of the sum of squares so that deep networks fit.
+            mean, spread = mean + step / count, np.hypot(spread, step * math.sqrt(1 - 1 / count))
+            update(1)
+    return Estimate(_in_range(mean), spread / math.sqrt(n_draws * (n_draws - 1)))
+
+
+def _in_range(values: Array) -> Array:
+    if not inputs.all_finite(values):
+        raise OverflowError("The network overflows float64. Use fewer layers or smaller variances.")
+    return values
+
+
+def _apply(layer: Layer, h: Array, width: int, random: np.random.Generator) -> Array:
+    match layer:
+        case Sequential():
+            for inner in layer.layers:
+                h = _apply(inner, h, width, random)
+            return h
+        case Dense() | Conv():
+            h = _patches(layer, h) if isinstance(layer, Conv) else h
+            fan_in = h.shape[-1]
+            require_memory((fan_in + h.size // fan_in, width), np, "Use a smaller width.")
+            weights, biases = random.standard_normal((fan_in, width)), random.standard_normal(width)
+            sums = (h.reshape(-1, fan_in) @ weights).reshape(*h.shape[:-1], width)
+            return math.sqrt(layer.var_weight / fan_in) * sums + math.sqrt(layer.var_bias) * biases
+        case Nonlinearity():
+            return layer.pointwise(h)
+        case Flatten():
+            return h.reshape(len(h), -1)
+        case Identity():
+            return h
+        case Sum() | Concat():
+            parts = [_apply(branch, h, width, random) for branch in layer.branches]
+            if len(shapes := {part.shape[1:-1] for part in parts}) > 1:
+                raise ValueError(f"Branches have different shapes, {shapes}. Match their strides.")
+            channels = np.array([part.shape[-1] for part in parts])
+            if isinstance(layer, Sum):
+                return sum(_widen(part, channels.max()) for part in parts)
+            shares = np.array(layer.weights or [1.0] * len(parts))
+            gains = np.sqrt(shares / shares.sum() * channels.sum() / channels)
+            return np.concatenate([g * part for g, part in zip(gains, parts, strict=True)], axis=-1)
+    raise TypeError(f"{layer!r} is not a layer that nnkernels can sample.")
+
+
+def _widen(h: Array, channels: int) -> Array:
+    """Repeats channels in turn, keeping the mean of their products."""
+    source = np.arange(channels) % h.shape[-1]
+    return h[..., source] * np.sqrt(channels / h.shape[-1] / np.bincount(source)[source])
+
+
+def _patches(conv: Conv, h: Array) -> Array:
+    """Each window's taps and channels, along the last axis."""
+    if h.ndim != 4:
+        raise ValueError("Conv needs images, but its input is flat rows. Give input_shape.")
+    size, stride, sides = np.resize(conv.size, 2), np.resize(conv.stride, 2), np.array(h.shape[1:3])
+    if conv.padding in ("same", "circular"):
+        total = np.maximum((sides - 1) // stride * stride + size - sides, 0)
+        pads = np.stack([total // 2, total - total // 2], axis=1)
+    else:
+        pads = np.broadcast_to(0 if conv.padding == "valid" else conv.padding, (2, 2))
+    if (size > sides + pads.sum(1)).any():
+        raise ValueError(f"A filter of size {conv.size} is larger than its input. Pad the input.")
+    mode: Any = "wrap" if conv.padding == "circular" else "constant"
+    windows = sliding_window_view(np.pad(h, [(0, 0), *pads, (0, 0)], mode), tuple(size), (1, 2))
+    windows = windows[:, :: stride[0], :: stride[1]]
+    require_memory(windows.shape, np, "Use a smaller width, or fewer inputs.")
+    return windows.reshape(*windows.shape[:3], -1)
