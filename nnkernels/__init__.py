@@ -5,44 +5,83 @@ from typing import TYPE_CHECKING, Any
 
 from nnkernels.data import datasets
 from nnkernels.engine.blocks import PrecisionWarning
-from nnkernels.kernels import NNGP, Kernel
-from nnkernels.networks import models
+from nnkernels.kernels.base import Constant, Kernel
+from nnkernels.kernels.classic import (
+    RBF,
+    Linear,
+    Matern,
+    Periodic,
+    Polynomial,
+    RationalQuadratic,
+    White,
+)
+from nnkernels.kernels.network import NNGP
+from nnkernels.networks import finite, models
 from nnkernels.networks.activations import Erf, Relu
 from nnkernels.networks.layers import Concat, Conv, Dense, Flatten, Identity, Sequential, Sum
 from nnkernels.networks.spec import from_spec, to_spec
 
 if TYPE_CHECKING:
+    from nnkernels import spectral
+    from nnkernels.data.preprocessing import ZCA, Standardizer
     from nnkernels.gp.classification import GPClassifier
+    from nnkernels.gp.regression import GPRegressor
     from nnkernels.gp.solvers import JitterWarning
+    from nnkernels.saving import load, save
 
 __version__ = "0.1.0"
 
 __all__ = [
     "NNGP",
+    "RBF",
+    "ZCA",
     "Concat",
+    "Constant",
     "Conv",
     "Dense",
     "Erf",
     "Flatten",
     "GPClassifier",
+    "GPRegressor",
     "Identity",
     "JitterWarning",
     "Kernel",
+    "Linear",
+    "Matern",
+    "Periodic",
+    "Polynomial",
     "PrecisionWarning",
+    "RationalQuadratic",
     "Relu",
     "Sequential",
+    "Standardizer",
     "Sum",
+    "White",
     "datasets",
+    "finite",
     "from_spec",
+    "load",
     "models",
+    "save",
+    "spectral",
     "to_spec",
 ]
 
 # These need SciPy and scikit-learn, which take longer to import than a small kernel to compute.
-_LAZY = {"GPClassifier": "gp.classification", "JitterWarning": "gp.solvers"}
+_LAZY = {
+    "GPClassifier": "gp.classification",
+    "GPRegressor": "gp.regression",
+    "JitterWarning": "gp.solvers",
+    "Standardizer": "data.preprocessing",
+    "ZCA": "data.preprocessing",
+    "load": "saving",
+    "save": "saving",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "spectral":
+        return importlib.import_module("nnkernels.spectral")
     if name not in _LAZY:
         raise AttributeError(f"module 'nnkernels' has no attribute {name!r}")
     return getattr(importlib.import_module(f"nnkernels.{_LAZY[name]}"), name)

@@ -38,7 +38,7 @@ class Settings(SimpleNamespace):
                     f"{name} is {getattr(self, name)}, but {self.dataset} has {len(part.labels)} "
                     "such images. Lower it, or choose another dataset."
                 )
-        return train, Dataset(test.images[: self.n_test], test.labels[: self.n_test])
+        return train, test.first(self.n_test)
 
 
 def start(chapter: str, namespace: dict[str, Any]) -> Settings:

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import tarfile
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -9,6 +10,7 @@ import pooch
 import pytest
 
 import nnkernels as nk
+from tests.support.shared import need
 
 
 def test_the_sample_is_balanced_in_every_prefix():
@@ -71,3 +73,46 @@ def test_a_corrupt_local_file_or_a_wrong_folder_is_named(server, tmp_path, monke
     monkeypatch.setenv("NNKERNELS_DATA", str(tmp_path / "nowhere"))
     with pytest.raises(FileNotFoundError, match="NNKERNELS_DATA"):
         nk.datasets.mnist()
+
+
+def test_cifar_is_channels_last_with_its_known_means(full_data):
+    train, test = nk.datasets.cifar10()
+    assert (train.images.shape, test.labels[:4].tolist()) == ((50_000, 32, 32, 3), [3, 8, 8, 0])
+    means = [train.images[..., c].mean(dtype=float) for c in range(3)]
+    np.testing.assert_allclose(means, [0.4914, 0.4822, 0.4465], atol=1e-4)
+
+
+def test_cifar_downloads_as_one_archive(server, monkeypatch):
+    with tarfile.open(server / "cifar.tar.gz", "w:gz") as archive:
+        for label, name in enumerate(nk.datasets.CIFAR_FILES):
+            (server / name).write_bytes(bytes([label]) + b"\xff" * 1024 + bytes(2048))
+            archive.add(server / name, f"cifar-10-batches-bin/{name}")
+    monkeypatch.setattr(nk.datasets, "CIFAR_URL", nk.datasets.MNIST_URL + "cifar.tar.gz")
+    monkeypatch.setattr(
+        nk.datasets, "CIFAR_MD5", hashlib.md5((server / "cifar.tar.gz").read_bytes()).hexdigest()
+    )
+    train, test = nk.datasets.cifar10()
+    assert (train.labels.tolist(), test.labels.tolist()) == ([0, 1, 2, 3, 4], [5])
+    assert (train.images == [1, 0, 0]).all()
+
+
+def test_fashion_mnist():
+    need((nk.datasets.DEBIAN / "fashion-mnist").exists(), "Debian's dataset-fashion-mnist")
+    train, test = nk.datasets.fashion_mnist()
+    assert np.bincount(train.labels).tolist() == [6000] * 10 and test.images.shape == (
+        10_000,
+        28,
+        28,
+    )
+
+
+def test_subsets():
+    data = nk.datasets.Dataset(np.arange(9), np.array(list("bbbacabca")))
+    assert data.first(4, "ac").images.tolist() == [3, 4, 5, 7]
+    assert data.balanced(5).images.tolist() == [3, 0, 4, 5, 1]
+    draws = [data.balanced(4, "ab", seed=seed) for seed in range(9)]
+    assert all(sorted(draw.labels) == list("aabb") for draw in draws)
+    assert len({tuple(draw.images) for draw in draws}) > 1
+    for call in (lambda: data.first(10), lambda: data.balanced(7), lambda: data.first(1, "z")):
+        with pytest.raises(ValueError, match=r"Lower it|Choose from"):
+            call()

@@ -1,0 +1,3 @@
+from nnkernels.cli import app
+
+app(prog_name="nnkernels")

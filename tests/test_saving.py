@@ -1,0 +1,91 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_iris
+
+import nnkernels as nk
+
+FRAME, LABELS = load_iris(return_X_y=True, as_frame=True)
+X, NAMES = FRAME.to_numpy(), np.array(["a", "é", "=c"], object)[LABELS]
+
+
+@pytest.mark.filterwarnings("ignore::nnkernels.JitterWarning")
+def test_iris_predictions_are_identical_in_a_new_process(tmp_path):
+    model = nk.GPClassifier(nk.NNGP(nk.models.mlp(2, var_bias=0))).fit(X, NAMES)
+    nk.save(model, tmp_path / "model")
+    np.save(tmp_path / "x.npy", X + 0.1)
+    script = "import numpy as np, nnkernels as nk\n"
+    script += "np.save('p', nk.load('model').predict_proba(np.load('x.npy')))"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "p.npy"), model.predict_proba(X + 0.1))
+    assert model.score(X, NAMES) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "calls"),
+    [
+        (
+            nk.GPClassifier(method="laplace"),
+            NAMES,
+            "predict predict_proba latent_mean_and_variance",
+        ),
+        (nk.GPClassifier(n_inducing=20), LABELS == 1, "predict predict_proba"),
+        (nk.GPRegressor(2 * nk.RBF([1, 2, 3, 4]), noise_var=0.1, normalize_y=True), X, "sample_y"),
+        (nk.GPRegressor(nk.Matern(), n_inducing=20, optimize=True), LABELS, "sample_y"),
+        (nk.Standardizer(), None, "transform"),
+        (nk.ZCA(), None, "transform"),
+    ],
+)
+def test_a_model_comes_back_whole(model, y, calls, tmp_path):
+    nk.save(model.fit(FRAME, y), tmp_path / "model.npz")
+    copy = nk.load(tmp_path / "model.npz")
+    assert vars(copy).keys() == vars(model).keys() and copy.get_params() == model.get_params()
+    for call in calls.split():
+        np.testing.assert_array_equal(
+            getattr(copy, call)(FRAME[:9]), getattr(model, call)(FRAME[:9]), strict=True
+        )
+
+
+@pytest.fixture
+def saved(tmp_path):
+    nk.save(nk.GPRegressor(noise_var=0.1).fit(X, LABELS), tmp_path / "model.npz")
+    return tmp_path / "model.npz"
+
+
+def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
+    def fail(file, **arrays):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    before, model = saved.read_bytes(), nk.load(saved)
+    monkeypatch.setattr(np, "savez", fail)
+    with pytest.raises(OSError, match="No space"):
+        nk.save(model, saved)
+    assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_kernel_of_your_own_says_it_cannot_be_saved(tmp_path):
+    class Mine(nk.RBF):
+        pass
+
+    with pytest.raises(TypeError, match="Mine holds your own code"):
+        nk.save(nk.GPRegressor(Mine(), noise_var=1).fit(X, LABELS), tmp_path / "model")
+
+
+def test_damaged_or_foreign_files_are_named(saved):
+    whole = saved.read_bytes()
+    flipped = whole.replace(X[3].tobytes(), X[4].tobytes())
+    for contents in (b"", whole[:-40], flipped, pickle.dumps(X)):
+        saved.write_bytes(contents)
+        with pytest.raises(ValueError, match=r"model\.npz is damaged"):
+            nk.load(saved)
+    np.savez(saved, header=np.array([{}], object))
+    with pytest.raises(ValueError, match="allow_pickle=False"):
+        nk.load(saved)
+    np.savez(saved, header=json.dumps({"format": "nnkernels-model", "version": 99}))
+    with pytest.raises(ValueError, match=r"version 99\. Upgrade"):
+        nk.load(saved)
