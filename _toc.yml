@@ -7,6 +7,8 @@ parts:
   - caption: Manual
     chapters:
       - file: book/start
+      - file: book/inference
+      - file: book/images
       - file: book/running
       - file: book/api
       - file: book/architecture
