@@ -87,7 +87,7 @@ def classify(
             typer.echo(f"accuracy: {right.mean():.2%} ({right.sum():,} of {len(right):,})")
         typer.echo(f"time: {seconds:.1f} s, with {len(known.images):,} training inputs")
         if table:
-            reports.write_predictions(table, columns)
+            reports.write_table(table, columns)
         if confusion and picture:
             reports.draw_confusion(picture, confusion.suffix[1:].lower(), new.labels, predicted)
 
@@ -112,6 +112,25 @@ def gram(
         began = time.perf_counter()
         np.save(file, kernel(images))
     typer.echo(f"{out}: {len(images):,} x {len(images):,}, in {time.perf_counter() - began:.1f} s")
+
+
+@app.command()
+def sweep(
+    notebook: Annotated[Path, Argument(help="A notebook with a cell tagged parameters.")],
+    grid: Annotated[list[str], Option(help="name=1,2,3, or a YAML file. Repeat it for more.")],
+    out: Annotated[Path, Option(help="The folder for the runs, results.csv and summary.png.")],
+    jobs: Annotated[int, Option(min=1, help="How many runs to do at once.")] = 1,
+) -> None:
+    """Run NOTEBOOK for every combination of values. Run it again to resume."""
+    with _plain_errors():
+        try:
+            from nnkernels.notebook import sweeps
+        except ImportError as error:
+            raise RuntimeError(f"{error}. Install nnkernels with its book extra.") from None
+        failed = sweeps.sweep(notebook, sweeps.read_grid(grid), out, jobs, typer.echo)
+        typer.echo(f"Results: {out / 'results.csv'} and {out / 'summary.png'}")
+        if failed:
+            raise RuntimeError(f"{failed} run(s) failed. The same command tries them again.")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A classifier's results as files."""
+"""Results as files."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ import numpy as np
 from nnkernels.arrays import Array
 
 
-def write_predictions(file: BinaryIO, columns: dict[str, Any]) -> None:
+def write_table(file: BinaryIO, columns: dict[str, Any]) -> None:
     """A CSV file, with the byte-order mark that tells spreadsheets it is UTF-8."""
     text = io.StringIO()
     rows = zip(*columns.values(), strict=True)
@@ -21,7 +21,9 @@ def write_predictions(file: BinaryIO, columns: dict[str, Any]) -> None:
 def _inert(value: Any) -> str:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     text = str(value)
-    formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-][\d.]+", text)
+    formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(
+        r"[+-][\d.]+(e[+-]?\d+)?", text
+    )
     return f"'{text}" if formula else text
 
 

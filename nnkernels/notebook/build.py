@@ -1,7 +1,7 @@
 """What the Makefile does with notebooks: `python -m nnkernels.notebook.build ACTION [CHAPTER]`.
 
 book     runs every notebook in a copy under _build/, and builds the book from that copy
-refresh  runs notebooks in place, to commit their outputs
+refresh  runs notebooks in place, to commit their outputs and the scoreboard
 store    runs notebooks with the `published` profile, and overwrites book/results/
 """
 
@@ -16,6 +16,7 @@ import nbformat
 import papermill
 
 from nnkernels import checks
+from nnkernels.notebook import scoreboard
 from nnkernels.notebook.results import RESULTS, store
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +47,7 @@ def book(notebooks: list[Path]) -> None:
         shutil.copy(ROOT / name, source)
     for notebook in notebooks:
         execute(notebook, source / "notebooks" / notebook.name)
+    _write_scoreboard(source)
     program = Path(sys.executable).with_name("jupyter-book")
     options = ["--path-output", str(ROOT), "-W", "--all", "--keep-going", "--quiet"]
     subprocess.run([program, "build", source, *options], check=True)
@@ -56,6 +58,12 @@ def refresh(notebooks: list[Path]) -> None:
     for notebook in notebooks:
         execute(notebook, BUILD / "refreshed" / notebook.name)
         shutil.copy(BUILD / "refreshed" / notebook.name, notebook)
+    _write_scoreboard(ROOT)
+
+
+def _write_scoreboard(root: Path) -> None:
+    page = scoreboard.page(sorted((root / "notebooks").glob("*.ipynb")))
+    (root / "book" / "scoreboard.md").write_text(page, "utf-8")
 
 
 def store_results(notebooks: list[Path]) -> None:

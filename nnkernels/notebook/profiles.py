@@ -1,8 +1,10 @@
 """Every notebook's parameters: what each may be, and its value in the two profiles.
 
 `quick` uses the embedded digits and is what the book runs. `published` has the sources' sizes.
+papermill passes whatever it cannot parse as text, so the readers take text too.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,39 +21,114 @@ class Parameter(NamedTuple):
     published: Any
 
 
-def whole(least: int) -> Reader:
-    return lambda name, value: checks.whole(name, value, least)
+def same(read: Reader, value: Any) -> Parameter:
+    """A parameter that is already at the source's size in the quick profile."""
+    return Parameter(read, value, value)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def whole(least: int, most: int = 10**9) -> Reader:
+    def read(name: str, value: Any) -> int:
+        if (number := checks.whole(name, _number(value), least)) > most:
+            raise ValueError(f"{name} must be at most {most}, but is {value}.")
+        return number
+
+    return read
+
+
+def wholes(least: int, most: int = 10**9) -> Reader:
+    """Reads 9, [3, 5, 7] or "3,5,7"."""
+
+    def read(name: str, value: Any) -> list[int]:
+        value = value.strip("[]() ").split(",") if isinstance(value, str) else value
+        values = value if isinstance(value, list | tuple | range) and value else [value]
+        return sorted({whole(least, most)(name, v) for v in values})
+
+    return read
+
+
+def positive(name: str, value: Any) -> float:
+    return checks.real(name, _number(value), positive=True)
+
+
+def flag(name: str, value: Any) -> bool:
+    return checks.choice(name, str(value).lower(), ("true", "false")) == "true"
 
 
 def one_of(*options: str) -> Reader:
     return lambda name, value: checks.choice(name, value, options)
 
 
-def wholes(least: int) -> Reader:
-    """Reads 9, [3, 5, 7] or, as papermill's -p passes it, "3,5,7"."""
-
-    def read(name: str, value: Any) -> list[int]:
-        if isinstance(value, str):
-            value = [int(v) if v.strip().isdecimal() else v for v in value.split(",")]
-        values = value if isinstance(value, list | tuple | range) and value else [value]
-        return sorted({checks.whole(name, v, least) for v in values})
-
-    return read
-
-
-COMMON = {
-    "dataset": Parameter(one_of("mnist_sample", "mnist"), "mnist_sample", "mnist"),
-    "seed": Parameter(whole(0), 0, 0),
-    "device": Parameter(one_of(*DEVICES), "auto", "auto"),
-}
+SEED = {"seed": same(whole(0, 2**32 - 1), 0)}
+DEVICE = {"device": same(one_of(*DEVICES), "auto")}
+DATASET = {"dataset": Parameter(one_of("mnist_sample", "mnist"), "mnist_sample", "mnist")}
+SCALE = {"length_scale": same(positive, 1.0)}
+DEEPEST = 150  # The thesis's networks pass the range of float64 soon after.
+DEPTHS = wholes(1, DEEPEST)
 
 CHAPTERS = {
-    "depth": COMMON
+    "operators": SEED | SCALE | {"n_points": same(whole(20, 5000), 200)},
+    "kernels": SEED | SCALE | {"n_points": same(whole(20, 5000), 500)},
+    "embeddings": SEED
+    | {"length_scale": same(positive, 0.18), "n_neighbors": same(whole(7, 100), 10)},
+    "processes": SEED
+    | SCALE
+    | {"noise_var": same(positive, 0.09), "n_points": same(whole(20, 5000), 500)},
+    "mercer": SEED
+    | SCALE
+    | {"deviation": same(positive, 1.0), "n_points": same(wholes(10, 5000), [50, 200, 800])},
+    "width": SEED
+    | DEVICE
     | {
-        "depth": Parameter(wholes(1), [3, 5, 7, 9, 11, 20, 30], [3, 5, 7, 9, 11, 15, 20, 30]),
-        "n_train": Parameter(whole(1), 250, 500),
-        "n_test": Parameter(whole(1), 400, 10_000),
+        "depth": same(whole(1, 20), 3),
+        "width": same(wholes(1, 1024), [2, 4, 16, 64]),
+        "n_draws": same(whole(20), 300),
+    },
+    "depth": SEED
+    | DEVICE
+    | DATASET
+    | {
+        "depth": Parameter(DEPTHS, [3, 5, 7, 9, 11, 20, 30], [3, 5, 7, 9, 11, 15, 20, 30]),
+        "n_train": Parameter(whole(20), 250, 500),
+        "n_test": Parameter(whole(20), 400, 10_000),
         "n_runs": Parameter(whole(1), 1, 3),
-        "n_naive": Parameter(whole(2), 20, 100),
+        "n_naive": Parameter(whole(2, 500), 20, 100),
+    },
+    "accuracy": SEED
+    | DEVICE
+    | DATASET
+    | {
+        "depth": same(whole(3, DEEPEST), 7),
+        "n_train": Parameter(whole(20), 100, 500),
+        "n_test": Parameter(whole(20), 150, 2000),
+        "n_runs": Parameter(whole(2), 3, 20),
+    },
+    "eigenvectors": DEVICE
+    | {"depth": same(DEPTHS, [3, 5, 7]), "n_images": same(whole(50, 1000), 500)},
+    "spectra": DEVICE
+    | {
+        "depth": same(DEPTHS, [3, 5, 7]),
+        "deep": same(DEPTHS, [11, 20, 30]),
+        "n_images": same(whole(50, 1000), 500),
+        "centered": same(flag, True),
+    },
+    "convergence": SEED
+    | DEVICE
+    | {"depth": same(whole(1, DEEPEST), 3), "n_images": same(wholes(50, 800), [300, 500, 800])},
+    "variations": SEED
+    | DEVICE
+    | DATASET
+    | {
+        "depth": Parameter(DEPTHS, [3, 7, 11], [3, 5, 7, 9, 11]),
+        "n_train": Parameter(whole(20), 100, 500),
+        "n_test": Parameter(whole(20), 150, 1000),
+        "n_runs": Parameter(whole(1), 1, 3),
+        "n_images": same(whole(50, 1000), 200),
     },
 }

@@ -7,10 +7,25 @@ from typing import Any
 
 import pandas as pd
 from IPython.display import display
+from matplotlib.figure import Figure
+
+from nnkernels.notebook.plots import png
 
 RECORD = "nnkernels_record"  # The key of `record`'s contents in an output's metadata.
 _BUNDLED = Path(__file__).with_name("stored")  # Where a wheel carries book/results/.
 RESULTS = _BUNDLED if _BUNDLED.exists() else Path(__file__).parents[2] / "book" / "results"
+VERDICTS = {
+    "reproduced": "we find the same, within the uncertainty",
+    "partly": "some of it holds",
+    "not reproduced": "we find otherwise",
+    "corrected": "we found the slip behind it, and give the right version",
+    "illustrative": "it shows an idea, and has no number to match",
+}
+
+
+def claims() -> dict[str, str]:
+    """What the sources say, in our words, for each item that the scoreboard must cover."""
+    return dict(pd.read_csv(RESULTS / "claims.csv").itertuples(index=False))
 
 
 def published(item: str) -> pd.DataFrame:
@@ -26,13 +41,14 @@ def stored(chapter: str, table: str) -> pd.DataFrame:
 
 
 def quote(**values: Any) -> None:
-    """Lets the page's prose show values, as in {glue:text}`accuracy:.1f`."""
+    """Lets the page's prose show values or figures, as in {glue:text}`accuracy:.1f`."""
+    prefix = "application/papermill.record/"
     for name, value in values.items():
         # What myst_nb.glue(name, value, display=False) writes, without importing Sphinx.
-        prefix = "application/papermill.record/"
         text = repr(value.item() if hasattr(value, "item") else value)
+        data = {"image/png": png(value)} if isinstance(value, Figure) else {"text/plain": text}
         scrap = {"scrapbook": {"name": name, "mime_prefix": prefix}}
-        display({f"{prefix}text/plain": text}, metadata=scrap, raw=True)
+        display({prefix + kind: v for kind, v in data.items()}, metadata=scrap, raw=True)
 
 
 def read_record(notebook: Path) -> dict[str, Any]:

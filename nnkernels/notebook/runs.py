@@ -21,16 +21,18 @@ from nnkernels.data import datasets
 from nnkernels.data.datasets import Dataset
 from nnkernels.notebook.plots import use_style
 from nnkernels.notebook.profiles import CHAPTERS, PROFILES
-from nnkernels.notebook.results import RECORD, quote
+from nnkernels.notebook.results import RECORD, VERDICTS, claims, quote
 
-_current: dict[str, Any] = {}
+# A notebook of your own may call `record` alone, and is then timed from this import.
+_current: dict[str, Any] = {"chapter": "", "parameters": {}, "findings": {}}
+_current["began"] = time.perf_counter()
 
 
 class Settings(SimpleNamespace):
-    """A run's parameters, as attributes."""
+    """A run's parameters, as attributes. `default` says that all are the profile's own."""
 
     def load(self) -> tuple[Dataset, Dataset]:
-        """All the training images of `dataset`, and the first `n_test` of its test images."""
+        """All the training images of `dataset`, and all its test images."""
         train, test = getattr(datasets, self.dataset)()
         for name, part in (("n_train", train), ("n_test", test)):
             if getattr(self, name) > len(part.labels):
@@ -38,7 +40,7 @@ class Settings(SimpleNamespace):
                     f"{name} is {getattr(self, name)}, but {self.dataset} has {len(part.labels)} "
                     "such images. Lower it, or choose another dataset."
                 )
-        return train, test.first(self.n_test)
+        return train, test
 
 
 def start(chapter: str, namespace: dict[str, Any]) -> Settings:
@@ -52,8 +54,10 @@ def start(chapter: str, namespace: dict[str, Any]) -> Settings:
         given = namespace[name]
         values[name] = parameter.read(name, getattr(parameter, profile) if given is None else given)
     use_style()
-    _current.update(chapter=chapter, parameters=values, began=time.perf_counter())
-    return Settings(**values)
+    default = all(values[k] == getattr(p, profile) for k, p in parameters.items() if k != "device")
+    _current.update(chapter=chapter, parameters=values, default=default, findings={})
+    _current["began"] = time.perf_counter()
+    return Settings(**values, default=default)
 
 
 def _injected(namespace: dict[str, Any]) -> list[str]:
@@ -63,15 +67,22 @@ def _injected(namespace: dict[str, Any]) -> list[str]:
     return [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
 
 
+def finding(item: str, verdict: str, ours: str) -> None:
+    """Enters one of the sources' items on the scoreboard, through the next `record`."""
+    checks.choice("item", item, claims())
+    _current["findings"][item] = item, checks.choice("verdict", verdict, VERDICTS), ours
+
+
 def record(**metrics: float | pd.DataFrame) -> None:
     """Leaves numbers and tables in the notebook's output, with where they came from.
 
-    `results.read_record` gets them back. The page can quote each number, and `seconds`.
+    It shows the findings, and `results.read_record` gets everything back.
+    The page can quote each number, and `seconds`.
     """
     tables = {name: table for name, table in metrics.items() if isinstance(table, pd.DataFrame)}
     numbers = {name: float(value) for name, value in metrics.items() if name not in tables}
     seconds = round(time.perf_counter() - _current["began"], 1)
-    machine = hardware(_current["parameters"]["device"])
+    machine = hardware(_current["parameters"].get("device", "cpu"))
     contents = {
         "chapter": _current["chapter"],
         "parameters": _current["parameters"],
@@ -80,11 +91,20 @@ def record(**metrics: float | pd.DataFrame) -> None:
         "date": datetime.date.today().isoformat(),
         "seconds": seconds,
         "numbers": numbers,
+        "findings": list(_current["findings"].values()),
         "tables": {name: table.to_csv(index=False) for name, table in tables.items()},
     }
     quote(**numbers, seconds=seconds)
     text = f"This run took {seconds:.0f} s on {machine}."
-    display({"text/plain": text}, metadata={RECORD: json.dumps(contents)}, raw=True)
+    data = {"text/plain": text}
+    if findings := contents["findings"]:
+        if not _current["default"]:
+            text += " The verdicts were written for the default parameters, not for these."
+        said, columns = claims(), ["Item", "Published", "Ours", "Verdict"]
+        table = pd.DataFrame([(k, said[k], ours, v) for k, v, ours in findings], columns=columns)
+        html = table.to_html(index=False, border=0, classes="findings", justify="left")
+        data["text/html"] = f"{html}<p>{text}</p>"
+    display(data, metadata={RECORD: json.dumps(contents)}, raw=True)
 
 
 def hardware(device: str = "auto") -> str:

@@ -1,0 +1,46 @@
+"""The scoreboard page, made from what the executed notebooks recorded."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from nnkernels.notebook.results import VERDICTS, claims, read_record
+
+INTRODUCTION = """\
+<!-- Made from the notebooks by `make notebooks`. Edit them, or book/results/claims.csv. -->
+# Scoreboard
+
+Every figure, table and claim of {cite:t}`xu2022`, beside what we find. A ± is one standard error
+unless it says otherwise; a number without one involves no random draw, or describes a single
+picture. "Full size" marks a [stored run](running.md) on all of MNIST.
+
+| Verdict | Meaning | Entries |
+|---|---|---|
+"""
+SECTIONS = {"C": "Claims", "thesis-table": "Tables", "thesis-fig": "Figures", "thesis-": "The rest"}
+
+
+def page(notebooks: list[Path]) -> str:
+    """The page's Markdown. It is an error for an item of claims.csv to have no finding."""
+    rows = []
+    for path in notebooks:
+        cells = json.loads(path.read_bytes())["cells"]
+        figures = {c["metadata"].get("mystnb", {}).get("figure", {}).get("name") for c in cells}
+        for item, verdict, ours in read_record(path)["findings"]:
+            label = item.replace(".", "-")
+            rows.append(
+                (item, verdict, ours, label if label in figures else f"{path.stem}-verdict")
+            )
+    said = claims()
+    if missing := [item for item in said if item not in {row[0] for row in rows}]:
+        raise ValueError(f"No chapter has a finding for {', '.join(missing)}. Call nb.finding.")
+
+    counts = Counter(row[1] for row in rows)
+    text = INTRODUCTION + "".join(f"| {v} | {m} | {counts[v]} |\n" for v, m in VERDICTS.items())
+    rows.sort(key=lambda row: list(said).index(row[0]))
+    for prefix, title in SECTIONS.items():
+        text += f"\n## {title}\n\n| Item | Published | Ours | Verdict |\n|---|---|---|---|\n"
+        for item, verdict, ours, label in (row for row in rows if row[0].startswith(prefix)):
+            text += f"| {{ref}}`{item} <{label}>` | {said[item]} | {ours} | {verdict} |\n"
+        rows = [row for row in rows if not row[0].startswith(prefix)]
+    return text

@@ -1,0 +1,51 @@
+"""The thesis's networks and subsets of MNIST, and the measures that its chapters share."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.model_selection import cross_val_score
+
+from nnkernels.arrays import Array
+from nnkernels.data import datasets
+from nnkernels.data.datasets import Dataset
+from nnkernels.networks import models
+
+FAMILIES = {"CNN-GP": models.cnn_gp, "ResCNN-GP": models.res_cnn_gp}
+
+# How many of each digit are among the first n such images of MNIST's training file.
+COUNTS = {
+    ((0, 1), 300): (135, 165),
+    ((0, 1), 500): (229, 271),
+    ((0, 1), 800): (371, 429),
+    ((3, 8), 500): (262, 238),
+    ((3, 5, 8), 800): (286, 262, 252),
+    ((1, 3, 5, 8), 1000): (284, 253, 237, 226),
+}
+
+
+@functools.cache
+def subset(digits: tuple[int, ...], n: int) -> Dataset:
+    """The thesis's n images of these digits, from the embedded sample; for other n, even shares."""
+    sample = datasets.mnist_sample(n_test=0)[0]
+    if (digits, n) not in COUNTS:
+        return sample.balanced(n, digits)
+    parts = (sample.first(k, [d]) for d, k in zip(digits, COUNTS[digits, n], strict=True))
+    return Dataset(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def separability(coordinates: Array, labels: Array) -> float:
+    """The percentage of points that flat boundaries put right, by five-fold cross-validation."""
+    return 100 * float(cross_val_score(LinearDiscriminantAnalysis(), coordinates, labels).mean())
+
+
+def percent(value: float, n: int) -> str:
+    """A percentage of n trials, with its binomial standard error."""
+    return f"{value:.1f} ± {np.sqrt(value * (100 - value) / n):.1f}%"
+
+
+def margin(values: Any) -> float:
+    """Half the width of the 95% confidence interval for the mean of independent runs."""
+    return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
