@@ -1,9 +1,26 @@
 format: jb-book
 root: book/index
 parts:
-  - caption: Experiments
+  - caption: At a glance
+    chapters:
+      - file: book/scoreboard
+      - file: book/notation
+  - caption: Foundations
+    chapters:
+      - file: notebooks/operators
+      - file: notebooks/kernels
+      - file: notebooks/embeddings
+      - file: notebooks/processes
+      - file: notebooks/mercer
+      - file: notebooks/width
+  - caption: CNN-GPs and their spectra
     chapters:
       - file: notebooks/depth
+      - file: notebooks/accuracy
+      - file: notebooks/eigenvectors
+      - file: notebooks/spectra
+      - file: notebooks/convergence
+      - file: notebooks/variations
   - caption: Manual
     chapters:
       - file: book/start

@@ -54,15 +54,16 @@ def figure(
 def space(titles: Iterable[str], names: Sequence[str], view: tuple[int, int] = (18, 155)) -> Any:
     """A row of three-dimensional panels, seen from `view` (elevation, azimuth)."""
     titles, options = list(titles), {"projection": "3d", "elev": view[0], "azim": view[1]}
-    size = WIDTH, 3.1 if len(titles) > 2 else 4.2
+    size = WIDTH, 2.7 if len(titles) > 2 else 4.0
     _, axes = plt.subplots(1, len(titles), subplot_kw=options, squeeze=False, figsize=size)
     for axis, title in zip(axes[0], titles, strict=True):
-        axis.set_title(title)
+        axis.set(title=title, facecolor="none")
         axis.set_box_aspect(None, zoom=0.82)
         axis.tick_params(labelsize=7, pad=-2)
         for line, name in zip((axis.xaxis, axis.yaxis, axis.zaxis), names, strict=True):
-            line.set(label_text=name, major_locator=MaxNLocator(3))
-            line.labelpad = -3
+            line.set(label_text=name, major_locator=MaxNLocator(2 if len(titles) > 2 else 3))
+            line.labelpad = 0 if line is axis.xaxis else -3
+            line.set_rotate_label(len(name) > 12)
     return list(axes[0])
 
 

@@ -76,7 +76,7 @@ CHAPTERS = {
     "operators": SEED | SCALE | {"n_points": same(whole(20, 5000), 200)},
     "kernels": SEED | SCALE | {"n_points": same(whole(20, 5000), 500)},
     "embeddings": SEED
-    | {"length_scale": same(positive, 0.18), "n_neighbors": same(whole(7, 100), 10)},
+    | {"length_scale": same(positive, 0.18), "n_neighbors": same(whole(7, 100), 30)},
     "processes": SEED
     | SCALE
     | {"noise_var": same(positive, 0.09), "n_points": same(whole(20, 5000), 500)},

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import matplotlib.style
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -52,9 +52,9 @@ def write(folder: Path, order: list[str]) -> None:
     with atomic(folder / "results.csv") as file:
         write_table(file, {name: [row.get(name, "") for row in rows] for name in columns})
     table = pd.DataFrame(rows, columns=columns).query("status == 'finished'")
-    with atomic(folder / "summary.png") as file, matplotlib.style.context(STYLE):
-        with matplotlib.rc_context({"text.parse_math": False}):
-            _draw(table, list(names), list(metrics)).savefig(file, format="png")
+    style = matplotlib.rc_context({"text.parse_math": False}, STYLE)
+    with atomic(folder / "summary.png") as file, style:
+        _draw(table, list(names), list(metrics)).savefig(file, format="png")
 
 
 def _rank(value: Any) -> tuple[bool, Any]:

@@ -22,11 +22,27 @@ def test_a_given_value_wins_over_the_profile():
 
 
 @pytest.mark.parametrize(
-    "given", [{"profile": "fast"}, {"depth": "3,x"}, {"depth": []}, {"n_train": 0}, {"seed": 1.5}]
+    "given",
+    [
+        {"profile": "fast"},
+        {"depth": "3,x"},
+        {"depth": []},
+        {"n_train": 0},
+        {"seed": 1.5},
+        {"depth": 999},
+        {"seed": "1+1"},
+    ],
 )
 def test_a_bad_value_is_named(given):
     with pytest.raises((TypeError, ValueError), match=next(iter(given))):
         start(**given)
+
+
+def test_text_means_what_it_looks_like():
+    assert profiles.flag("x", "false") is profiles.flag("x", False) is False
+    assert profiles.positive("x", "1e-3") == 0.001 and start(n_train=1e3).n_train == 1000
+    with pytest.raises(ValueError, match="x must be one of 'true', 'false'"):
+        profiles.flag("x", "maybe")
 
 
 def test_more_images_than_the_data_set_has_is_refused():
