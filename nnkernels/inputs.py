@@ -70,7 +70,7 @@ def real_array(data: Any, name: str) -> Array:
     try:
         array = xp.asarray(data)
         if array.dtype == object or array.dtype == np.longdouble:
-            array = array.astype(float)
+            array = array.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"{name} must hold only numbers, and all its inputs must have one shape: {error}"

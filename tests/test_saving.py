@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,3 +90,18 @@ def test_damaged_or_foreign_files_are_named(saved):
     np.savez(saved, header=json.dumps({"format": "nnkernels-model", "version": 99}))
     with pytest.raises(ValueError, match=r"version 99\. Upgrade"):
         nk.load(saved)
+
+
+def test_files_of_format_version_1_still_open():
+    """The files were written by release 0.1.0. Never make them again."""
+    folder, x = Path(__file__).parent / "saved", X[::10]
+    network = nk.NNGP(nk.models.mlp(2, activation=nk.Erf()), precision="float64")
+    classifier = nk.GPClassifier(network).fit(x, NAMES[::10])
+    regressor = nk.GPRegressor(2 * nk.Matern(), noise_var=0.1, normalize_y=True, n_inducing=9)
+    old = nk.load(folder / "classifier-1.npz")
+    assert old.get_params() == classifier.get_params() and old.score(x, NAMES[::10]) == 1
+    np.testing.assert_allclose(old.predict_proba(X), classifier.predict_proba(X), atol=1e-4)
+    np.testing.assert_allclose(
+        nk.load(folder / "regressor-1.npz").predict(X, return_std=True),
+        regressor.fit(x, x[:, :2]).predict(X, return_std=True),
+    )

@@ -23,7 +23,7 @@ MARKERS = "o^sDvP*X<>"  # Shape repeats what colour says.
 def use_style() -> None:
     plt.close(plt.figure())  # Starts the inline backend, which would reset what follows.
     plt.style.use(STYLE)
-    if shell := get_ipython():
+    if (shell := get_ipython()) and shell.display_formatter:
         shell.display_formatter.formatters["image/png"].for_type(Figure, png)
 
 

@@ -14,6 +14,8 @@ from nnkernels.data.writing import atomic
 from nnkernels.notebook.plots import STYLE, WIDTH
 from nnkernels.notebook.results import read_record
 
+UNFINISHED, STOPPED = ".unfinished.ipynb", "stopped before its end"
+
 
 def _read(path: Path) -> dict[str, Any]:
     try:
@@ -29,15 +31,16 @@ def problem(path: Path) -> str:
         if output["output_type"] == "error":
             return f"{output['ename']}: {' '.join(output['evalue'].split())}"
     states = {cell["metadata"].get("papermill", {}).get("status") for cell in cells}
-    return "" if states == {"completed"} else "stopped before its end"
+    return "" if states == {"completed"} else STOPPED
 
 
 def write(folder: Path, order: list[str]) -> None:
     """Writes results.csv, a row for each run, and summary.png. `order` ranks the parameters."""
-    rows, names, metrics = [], dict.fromkeys(order), {}
+    rows, names = [], dict.fromkeys(order)
+    metrics: dict[str, float] = {}
     for path in sorted((folder / "runs").glob("*.ipynb")):
         given, numbers = _read(path)["metadata"].get("papermill", {}).get("parameters", {}), {}
-        error = problem(path)
+        error = (problem(path) or STOPPED) if path.name.endswith(UNFINISHED) else ""
         with contextlib.suppress(ValueError):  # A notebook need not record anything.
             contents = read_record(path)
             numbers = contents["numbers"] | {"seconds": contents["seconds"]}

@@ -35,10 +35,10 @@ def read_grid(options: list[str]) -> Grid:
     """Each parameter's values, from options that are `name=a,b,c` or the path of a YAML file."""
     grid: Grid = {}
     for option in options:
-        name, equals, values = option.partition("=")
+        name, equals, text = option.partition("=")
         if not equals and not Path(option).is_file():
             raise ValueError(f"--grid takes name=1,2,3 or a YAML file, and {option!r} is neither.")
-        given = {name.strip(): values} if equals else _parse(Path(option).read_bytes(), option)
+        given = {name.strip(): text} if equals else _parse(Path(option).read_bytes(), option)
         if not isinstance(given, dict):
             raise ValueError(f"{option} must have a line for each parameter, as in depth: [3, 5].")
         for name, values in given.items():
@@ -77,7 +77,7 @@ def sweep(notebook: Path, grid: Grid, out: Path, jobs: int, say: Callable[[str],
     shares = dict.fromkeys(["NUMBA_NUM_THREADS", "OMP_NUM_THREADS"] if jobs > 1 else [], threads)
 
     def work(run: dict[str, Any]) -> bool:
-        path = out / "runs" / f"{_name(run)}.unfinished.ipynb"
+        path = out / "runs" / f"{_name(run)}{summary.UNFINISHED}"
         job = subprocess.run(
             [sys.executable, "-m", __name__, notebook, path],
             input=json.dumps(run),
@@ -85,7 +85,9 @@ def sweep(notebook: Path, grid: Grid, out: Path, jobs: int, say: Callable[[str],
             capture_output=True,
             text=True,
         )
-        problem = summary.problem(path) if path.exists() else job.stderr.strip()[-200:] or "killed"
+        problem = summary.problem(path) if path.exists() else ""
+        if job.returncode and not problem:  # papermill marks a cell whose kernel died as complete.
+            problem = job.stderr.strip().rpartition("\n")[2] or "killed"
         if not problem:
             path.replace(path.with_name(f"{_name(run)}.ipynb"))
         say(f"{_name(run)}: {f'FAILED, {problem}' if problem else 'finished'}")
