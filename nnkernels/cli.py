@@ -31,6 +31,7 @@ Model = Annotated[str | None, Option(help=f"{', '.join(nk.models.MODELS)}. [defa
 Depth = Annotated[int | None, Option(help="The model's depth. [default: the model's own]")]
 Spec = Annotated[Path | None, Option(help="A network as JSON or YAML, in place of --model.")]
 Resize = Annotated[str | None, Option(help="Resize a folder's images to 32, or to 48x64 (HxW).")]
+Shape = Annotated[str | None, Option(help="Reshape an array's flat rows to 28x28, or 32x32x3.")]
 Precision = Annotated[str, Option(help="float32 or float64.")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 Count = Annotated[
@@ -49,6 +50,7 @@ def classify(
     predictions: Annotated[Path | None, Option(help="Write the predictions to this CSV.")] = None,
     confusion: Annotated[Path | None, Option(help="Draw the confusion matrix here.")] = None,
     resize: Resize = None,
+    input_shape: Shape = None,
     n_train: Count = None,
     n_test: Count = None,
     train_labels: Labels = None,
@@ -64,8 +66,8 @@ def classify(
         read = [train, test, spec, train_labels, test_labels]
         table = predictions and _output(stack, predictions, [".csv"], read)
         picture = confusion and _output(stack, confusion, [".png", ".svg", ".pdf", ".jpg"], read)
-        known = sources.read(train, "train", n_train, size, train_labels)
-        new = sources.read(test, "test", n_test, size, test_labels)
+        known = sources.read(train, "train", n_train, size, train_labels, _shape(input_shape))
+        new = sources.read(test, "test", n_test, size, test_labels, _shape(input_shape))
         if known.labels is None or (new.labels is None and (picture or not table)):
             raise ValueError(
                 f"{train if known.labels is None else test} has no labels. Sort images into one "
@@ -100,6 +102,7 @@ def gram(
     depth: Depth = None,
     spec: Spec = None,
     resize: Resize = None,
+    input_shape: Shape = None,
     n: Count = None,
     precision: Precision = "float32",
     device: Device = "auto",
@@ -108,7 +111,7 @@ def gram(
     with _plain_errors(), contextlib.ExitStack() as stack:
         kernel = _kernel(model, depth, spec, precision, device)
         file = _output(stack, out, [".npy"], [data, spec])
-        images = sources.read(data, "train", n, _size(resize)).images
+        images = sources.read(data, "train", n, _size(resize), None, _shape(input_shape)).images
         began = time.perf_counter()
         np.save(file, kernel(images))
     typer.echo(f"{out}: {len(images):,} x {len(images):,}, in {time.perf_counter() - began:.1f} s")
@@ -163,6 +166,12 @@ def _size(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _shape(text: str | None) -> tuple[int, ...] | None:
+    if text is not None and not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*){1,2}", text):
+        raise ValueError(f"--input-shape takes 28x28 or 32x32x3, not {text!r}.")
+    return tuple(map(int, re.split("[x,]", text))) if text else None
+
+
 def _output(stack: contextlib.ExitStack, path: Path, kinds: list[str], read: list[Any]) -> BinaryIO:
     """Opens an output before the work, so that a bad path wastes no time."""
     if path.suffix.lower() not in kinds:
@@ -188,10 +197,7 @@ def _match(train: Source, test: Source) -> tuple[Source, Source]:
             f"One of TRAIN and TEST has pixels up to {high:g}, and the other up to {low:g}. Arrays "
             "are taken as given, and image files are scaled to [0, 1]. Scale the array likewise."
         )
-    labels = [
-        v.astype(str) if v is not None and v.dtype.kind == "S" else v for v in (train[1], test[1])
-    ]
-    known, new = labels
+    known, new = train.labels, test.labels
     if known is not None and new is not None:
         if "U" in (known.dtype.kind, new.dtype.kind):  # The folder "3" is the label 3.
             known, new = known.astype(str), new.astype(str)

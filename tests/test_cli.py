@@ -129,3 +129,12 @@ def test_a_mistake_gets_a_message_and_spoils_no_result(line, message):
     result = run(line)
     assert result.exit_code == 1 and message in result.stderr
     assert Path("K.npy").read_text() == "old" and set(Path().iterdir()) == before
+
+
+def test_flat_rows_with_float_labels_match_numbered_folders(digits):
+    for digit, name in enumerate(CLASSES):
+        Path("train", name).rename(f"train/{digit}")
+    np.savez("rows.npz", X=digits[:3].reshape(3, -1), y=[0.0, 1.0, 2.0])
+    assert "(3 of 3)" in run("classify train rows.npz --depth 2 --input-shape 28x28").stdout
+    np.savez("rows.npz", X=digits[:3], y=[0.0, np.nan, 2.0])
+    assert "labels[1] contains NaN" in run("classify train rows.npz").stderr

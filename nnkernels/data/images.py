@@ -93,6 +93,8 @@ def _pixels(file: Path, resize: tuple[int, int] | None) -> Array:
         pixels = np.asarray(image, np.float32)[..., None] / (1 if image.mode == "F" else 65535)
         if not 0 <= pixels.min() <= pixels.max() <= 1:
             raise ValueError(f"{file} has pixels of no known range. Save it with 8 or 16 bits.")
+        if "transparency" in image.info:
+            pixels[np.asarray(image) == image.info["transparency"]] = 1
     else:
         white = Image.new("RGBA", image.size, "white")
         pixels = np.asarray(Image.alpha_composite(white, image.convert("RGBA")))[..., :3]

@@ -32,6 +32,7 @@ def read(
     count: int | None = None,
     resize: tuple[int, int] | None = None,
     label_file: Path | None = None,
+    input_shape: tuple[int, ...] | None = None,
 ) -> Source:
     """The "train" or "test" data that `text` names, or `count` inputs of it."""
     path, name = Path(text), text.lower().replace("-", "_").replace("_10", "10")
@@ -52,8 +53,8 @@ def read(
         pixels, labels = getattr(datasets, name)()[split == "test"]
     else:
         pixels, labels = _arrays(path, split)
-    shape = inputs.batch(pixels, text, None).shape
-    if resize and resize != shape[1:3]:
+    pixels = inputs.batch(pixels, text, input_shape)
+    if resize and resize != pixels.shape[1:3]:
         raise ValueError(f"--resize applies to image folders, and {text} has shape {pixels.shape}.")
     if label_file:
         labels = _load(label_file)
@@ -61,6 +62,10 @@ def read(
         if getattr(labels, "shape", None) not in ((len(pixels),), (len(pixels), 1)):
             raise ValueError(f"{text} needs an array of {len(pixels)} labels, one for each input.")
         labels = labels.ravel()
+        if labels.dtype.kind == "f" and not (inputs.real_array(labels, "labels") % 1).any():
+            labels = labels.astype(int)  # So that 3.0 is the folder "3".
+        elif labels.dtype.kind == "S":
+            labels = np.char.decode(labels, "utf-8")
     rows = _subset(text, len(pixels), count, None)
     return Source(
         pixels[: len(rows)], None if labels is None else labels[rows], list(map(str, rows))
@@ -85,8 +90,8 @@ def _arrays(path: Path, split: str) -> tuple[Array, Array | None]:
     pairs = [(f"x_{split}", f"y_{split}"), (f"{split}_images", f"{split}_labels")]
     pairs += [("images", "labels"), ("x", "y")]
     for x, y in pairs:
-        if x in arrays:
-            return arrays[x], arrays.get(y)
+        if x in arrays and y in arrays:
+            return arrays[x], arrays[y]
     raise ValueError(
         f"{path} holds the arrays {', '.join(arrays)}. Name them "
         f"{', or '.join(' and '.join(pair) for pair in pairs)}."

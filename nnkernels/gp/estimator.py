@@ -39,7 +39,8 @@ class Training:
             raise ValueError(f"X has {n} inputs but y has {count} values. Give one for each input.")
         m = n if model.n_inducing is None else min(n, checks.whole("n_inducing", model.n_inducing))
         if m < n:
-            self.basis = self.x[_distinct(move(self.x, np), m, model.random_state)]
+            self.inducing = _distinct(move(self.x, np), m, model.random_state)
+            self.basis = self.x[self.inducing]
         copies = 2 if m == n else 3
         cure = f"Train on fewer inputs, or set n_inducing{'' if m == n else ' lower'}."
         require_memory((copies + bool(model.optimize), n, m), self.xp, cure)
@@ -47,15 +48,17 @@ class Training:
     def prior(self, kernel: Kernel) -> Prior:
         """The prior of the scaled kernel. Sets `scale`."""
         single = any(isinstance(v, str) and v == "float32" for v in kernel.get_params().values())
-        rounding, matrix = 5e-7 if single else 0.0, kernel(self.basis)
-        diagonal = matrix.diagonal() if self.basis is self.x else kernel.diag(self.x)
+        rounding, exact = 5e-7 if single else 0.0, self.basis is self.x
+        matrix = kernel(self.x) if exact else kernel(self.x, self.basis)
+        diagonal = matrix.diagonal() if exact else kernel.diag(self.x)
         self.scale = scale_for(self.kernel_scale, diagonal)
         matrix *= self.scale
-        if self.basis is self.x:
+        if exact:
             return Exact(matrix, rounding)
-        cross = kernel(self.x, self.basis)
-        cross *= self.scale
-        return Nystrom(matrix, cross, diagonal * self.scale, rounding)
+        inner, diagonal = matrix[self.inducing], diagonal * self.scale
+        if bool((inner.diagonal() < (1 - 1e-11) * diagonal[self.inducing]).any()):
+            raise ValueError("Inducing points cannot carry a White kernel. Use noise_var instead.")
+        return Nystrom(inner, matrix, diagonal, rounding)
 
     def tune(self, size: float | None, score: Callable[[Prior, float], float]) -> None:
         self.kernel, self.noise = evidence.maximise(
@@ -72,7 +75,8 @@ def scale_for(kernel_scale: Any, diagonal: Array) -> float:
 def _distinct(x: Array, count: int, random_state: Any) -> Array:
     """The indices of up to `count` random inputs. A repeat would add nothing but jitter."""
     chosen: dict[bytes, int] = {}
-    for index in check_random_state(random_state).permutation(len(x)):
+    modern = isinstance(random_state, np.random.Generator)
+    for index in (random_state if modern else check_random_state(random_state)).permutation(len(x)):
         chosen.setdefault(x[index].tobytes(), index)
         if len(chosen) == count:
             break
@@ -132,6 +136,11 @@ class GaussianProcess(BaseEstimator):
         x = read(X)
         if x.ndim == 2 == self.basis_.ndim:  # The kernel judges the shapes of images.
             validate_data(self, x, reset=False, skip_check_array=True)
+        elif len(x) and x[0].size != self.basis_[0].size:
+            raise ValueError(
+                f"X has shape {x.shape}, but each training input had {self.basis_.shape[1:]}. "
+                "Give a batch of such inputs; X[None] is a batch of one."
+            )
         return x
 
     def _moments(self, x: Array, spread: str | None = None) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -18,8 +19,9 @@ from nnkernels.kernels.base import Kernel
 
 MAX_STEPS = 200
 STEP = 1e-6  # Of the finite differences, in the parameters' logarithms.
-SHRINK = 1e-6  # No kernel parameter falls below this share of its first value.
+SHRINK = 1e-6  # No kernel parameter falls below this share of its value as the climb starts.
 NOISES = (1e-6, 1e-4, 1e-2, 1e-1, 1.0)  # Starting points, as shares of the targets' size.
+LEAPS = (1e-6, 1e-3, 1e-2, 0.1, 10, 1e2, 1e3, 1e6)  # Factors tried on each parameter first.
 
 
 def maximise(
@@ -66,13 +68,21 @@ def maximise(
             return wall
 
     with progress.bar(None, " evaluations") as update:
-        logs = [math.log(v) for value in first.values() for v in value.flat]
+        logs = np.log([v for value in first.values() for v in value.flat])
+        owners = np.array([name for name, value in first.items() for _ in value.flat])
         floor = math.log(1e-10 * (size or 1))
         # The evidence is flat in a tiny noise, so a start there would never leave.
         noises = [max(noise, 1e-10 * size), *(size * share for share in NOISES)] if size else [1.0]
         best = min((loss(np.array(p)), p) for p in ((math.log(v), *logs) for v in noises))
         wall = best[0] + abs(best[0]) + 1
-        bounds = [(floor, None), *((v + math.log(SHRINK), None) for v in logs)]
+        # So it is in a scale that is wrong by orders of magnitude, as for data in other units.
+        for _ in range(4 * len(first)):
+            for name, leap, v in itertools.product(first, LEAPS, noises):
+                guarded(np.append(math.log(v), best[1][1:] + math.log(leap) * (owners == name)))
+            if min(tried)[0] > best[0] - 1:
+                break
+            best = min(tried)
+        bounds = [(floor, None), *((v + math.log(SHRINK), None) for v in best[1][1:])]
         options = {"eps": STEP, "maxiter": MAX_STEPS, "ftol": 1e-9, "maxls": 12}
         result = scipy.optimize.minimize(
             guarded, best[1], method="L-BFGS-B", bounds=bounds, options=options
@@ -84,5 +94,5 @@ def maximise(
             ConvergenceWarning,
             stacklevel=4,
         )
-    log_noise, *logs = min(tried)[1]
-    return kernel_at(logs), math.exp(log_noise) if size else noise
+    log_noise, *found = min(tried)[1]
+    return kernel_at(found), math.exp(log_noise) if size else noise

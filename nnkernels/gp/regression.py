@@ -1,10 +1,12 @@
 """Gaussian-process regression."""
 
 import math
+import warnings
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
 from nnkernels import checks, inputs
@@ -100,8 +102,18 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
             raise ValueError("Ask for return_std or return_cov, not both.")
         x = self._inputs(X)
         spread = "covariance" if return_cov else "variance" if return_std else None
+        if spread and self._posteriors[0].inner is not None and not np.any(self.noise_var_):
+            warnings.warn(
+                "With n_inducing and no noise, error bars can be far too narrow. "
+                "Set noise_var, or optimize=True.",
+                stacklevel=2,
+            )
         mean, variance = (move(v, namespace(x)) for v in self._moments(x, spread))
         return self._in_target_units(mean, variance, spread)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R^2, of the posterior mean."""
+        return float(r2_score(move(y, np), move(self.predict(X), np), sample_weight=sample_weight))
 
     def leave_one_out(self, return_std: bool = False) -> Any:
         """What `predict` gives for each training input when that one is left out of the fit.

@@ -36,7 +36,7 @@ class Classic(Elementary):
         return [*self._positive, *self._not_negative]
 
     def _prepare(self, x: Array, origin: Array) -> Array:
-        """Transforms rows before they are paired. Any point of the data serves as `origin`."""
+        """Transforms rows before they are paired. `origin` is a point amid the data."""
         return x
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Classic(Elementary):
         out = home.empty((len(x), len(y)))
         if not out.size:
             return out
-        origin = _rows(y[:1], xp)
+        origin = xp.median(_rows(y[:: 1 + len(y) // 64], xp), axis=0)
         columns = self._prepare(_rows(y, xp), origin)
 
         def fill(rows: slice) -> None:
@@ -105,7 +105,13 @@ def _squared_distances(x: Array, y: Array) -> Array:
     xp = namespace(x)
     norms = xp.einsum("nd,nd->n", x, x)[:, None] + xp.einsum("md,md->m", y, y)
     squared = norms - 2 * (x @ y.T)
-    return xp.where(squared < 1e-14 * norms, 0, squared)  # Less than that is rounding.
+    # Points that are far nearer each other than the origin have lost digits: subtract those.
+    rows, columns = xp.nonzero(squared < 1e-6 * norms)
+    step = max(1, BLOCK_ENTRIES // x.shape[1])
+    for first in range(0, len(rows), step):
+        i, j = rows[first : first + step], columns[first : first + step]
+        squared[i, j] = ((x[i] - y[j]) ** 2).sum(1)
+    return squared
 
 
 @dataclass(repr=False)

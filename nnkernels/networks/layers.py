@@ -115,7 +115,7 @@ class Sequential(Layer):
             if not isinstance(item, Layer):
                 raise TypeError(
                     f"{item!r} is not a layer. Write layers with parentheses, as in nk.Relu(); "
-                    "nk.from_spec reads them from dictionaries."
+                    "nk.from_spec reads them from dictionaries, and a kernel's are kernel.network."
                 )
             flat += item.layers if isinstance(item, Sequential) else [item]
         self._set(layers=tuple(flat))

@@ -53,8 +53,13 @@ def wholes(least: int, most: int = 10**9) -> Reader:
     return read
 
 
-def positive(name: str, value: Any) -> float:
-    return checks.real(name, _number(value), positive=True)
+def real(least: float, most: float) -> Reader:
+    def read(name: str, value: Any) -> float:
+        if not least <= (number := checks.real(name, _number(value))) <= most:
+            raise ValueError(f"{name} must be from {least:g} to {most:g}, but is {value}.")
+        return number
+
+    return read
 
 
 def flag(name: str, value: Any) -> bool:
@@ -68,7 +73,7 @@ def one_of(*options: str) -> Reader:
 SEED = {"seed": same(whole(0, 2**32 - 1), 0)}
 DEVICE = {"device": same(one_of(*DEVICES), "auto")}
 DATASET = {"dataset": Parameter(one_of("mnist_sample", "mnist"), "mnist_sample", "mnist")}
-SCALE = {"length_scale": same(positive, 1.0)}
+SCALE = {"length_scale": same(real(0.05, 10), 1.0)}
 DEEPEST = 150  # The thesis's networks pass the range of float64 soon after.
 DEPTHS = wholes(1, DEEPEST)
 
@@ -76,13 +81,13 @@ CHAPTERS = {
     "operators": SEED | SCALE | {"n_points": same(whole(20, 5000), 200)},
     "kernels": SEED | SCALE | {"n_points": same(whole(20, 5000), 500)},
     "embeddings": SEED
-    | {"length_scale": same(positive, 0.18), "n_neighbors": same(whole(7, 100), 30)},
+    | {"length_scale": same(real(0.05, 10), 0.18), "n_neighbors": same(whole(7, 100), 30)},
     "processes": SEED
     | SCALE
-    | {"noise_var": same(positive, 0.09), "n_points": same(whole(20, 5000), 500)},
+    | {"noise_var": same(real(1e-6, 100), 0.09), "n_points": same(whole(20, 5000), 500)},
     "mercer": SEED
     | SCALE
-    | {"deviation": same(positive, 1.0), "n_points": same(wholes(10, 5000), [50, 200, 800])},
+    | {"deviation": same(real(0.2, 5), 1.0), "n_points": same(wholes(10, 5000), [50, 200, 800])},
     "width": SEED
     | DEVICE
     | {

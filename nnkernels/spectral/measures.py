@@ -28,7 +28,8 @@ def alignment(first: Any, second: Any, *, centered: bool = True) -> float:
 def participation_ratio(vectors: Any) -> Array:
     """(sum v^2)^2 / sum v^4 for a vector v, or each column: over how many entries it spreads.
 
-    It runs from 1, for a single entry, to n. Of `sqrt(eigenvalues)`, it is the effective rank.
+    It runs from 1, for a single entry, to n. Of `sqrt(eigenvalues.clip(0))`, it is the
+    effective rank.
     """
     magnitude = abs(real_array(vectors, "vectors").astype(float))
     if magnitude.ndim not in (1, 2) or not magnitude.size or not bool(magnitude.max(0).all()):

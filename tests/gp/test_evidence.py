@@ -85,3 +85,10 @@ def test_tuning_steps_back_from_variances_that_overflow():
     start = nk.GPRegressor(kernel, noise_var=0.1, kernel_scale="auto")
     tuned = clone(start).set_params(optimize=True).fit(X[:15], Y[:15])
     assert tuned.log_marginal_likelihood() > start.fit(X[:15], Y[:15]).log_marginal_likelihood()
+
+
+@pytest.mark.parametrize(("x_unit", "y_unit"), [(1e-3, 1), (1e2, 1), (1, 1e3), (1e2, 1e-3)])
+def test_tuning_finds_the_same_model_in_other_units(x_unit, y_unit):
+    plain = nk.GPRegressor(1.0 * nk.RBF(), optimize=True)
+    scaled = clone(plain).fit(X * x_unit, Y * y_unit).predict(X * x_unit) / y_unit
+    np.testing.assert_allclose(scaled, plain.fit(X, Y).predict(X), atol=1e-2)

@@ -100,6 +100,7 @@ def test_cupy_inputs_give_cupy_predictions(cupy):
         *(model.predict(v, return_std=True) for v in (new, NEW)), strict=True
     ):
         np.testing.assert_allclose(found.get(), expected)
+    assert model.score(cupy.asarray(X), cupy.asarray(Y)) == pytest.approx(1)
     np.testing.assert_allclose(model.sample_y(new).get(), model.sample_y(NEW), atol=1e-6)
 
 
@@ -184,3 +185,12 @@ def test_a_failed_refit_leaves_the_model_whole():
 def test_a_fit_too_large_for_memory_names_the_cure():
     with pytest.raises(MemoryError, match="n_inducing"):
         nk.GPRegressor().fit(np.zeros((10**6, 1)), np.zeros(10**6))
+
+
+def test_inducing_points_ask_for_their_noise_as_noise_var():
+    with pytest.raises(ValueError, match="Use noise_var"):
+        nk.GPRegressor(nk.RBF() + nk.White(1e-6), n_inducing=9).fit(X, Y)
+    with pytest.warns(UserWarning, match="too narrow"):
+        nk.GPRegressor(n_inducing=9, random_state=np.random.default_rng(0)).fit(X, Y).predict(
+            NEW, True
+        )

@@ -94,3 +94,10 @@ def test_parts_are_set_by_name_and_survive_json():
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError, OverflowError), match=message):
         call()
+
+
+@pytest.mark.parametrize("outliers", [1, 20])
+def test_outliers_spoil_no_other_distance(outliers):
+    x = np.random.default_rng(0).random((30, 20))
+    x[:outliers, 0] = 99_999_999
+    np.testing.assert_allclose(nk.RBF()(x), sk.RBF()(x), atol=1e-7)

@@ -40,7 +40,7 @@ def test_a_bad_value_is_named(given):
 
 def test_text_means_what_it_looks_like():
     assert profiles.flag("x", "false") is profiles.flag("x", False) is False
-    assert profiles.positive("x", "1e-3") == 0.001 and start(n_train=1e3).n_train == 1000
+    assert profiles.real(0, 1)("x", "1e-3") == 0.001 and start(n_train=1e3).n_train == 1000
     with pytest.raises(ValueError, match="x must be one of 'true', 'false'"):
         profiles.flag("x", "maybe")
 
