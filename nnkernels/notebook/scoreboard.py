@@ -12,7 +12,7 @@ INTRODUCTION = """\
 
 Every figure, table and claim of {cite:t}`xu2022`, beside what we find. A ± is one standard error
 unless it says otherwise; a number without one involves no random draw, or describes a single
-picture. "Full size" marks a [stored run](running.md) on all of MNIST.
+picture. "Full size" marks a [stored run](running.md) that draws on the full MNIST.
 
 | Verdict | Meaning | Entries |
 |---|---|---|
