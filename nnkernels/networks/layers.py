@@ -161,7 +161,7 @@ class Concat(Layer):
 
     Args:
         branches: as for `Sum`.
-        weights: the branches' relative widths. Equal by default, also when `Concat`s are nested.
+        weights: the branches' relative widths. Equal by default, also in a nested `Concat`.
     """
 
     branches: tuple[Sequential, ...]

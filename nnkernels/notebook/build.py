@@ -5,6 +5,7 @@ refresh  runs notebooks in place, to commit their outputs and the scoreboard
 store    runs notebooks with the `published` profile, and overwrites book/results/
 """
 
+import base64
 import os
 import shutil
 import subprocess
@@ -47,10 +48,11 @@ def book(notebooks: list[Path]) -> None:
         shutil.copy(ROOT / name, source)
     for notebook in notebooks:
         execute(notebook, source / "notebooks" / notebook.name)
-    _write_scoreboard(source)
+    _write_summaries(source)
     program = Path(sys.executable).with_name("jupyter-book")
     options = ["--path-output", str(ROOT), "-W", "--all", "--keep-going", "--quiet"]
-    subprocess.run([program, "build", source, *options], check=True)
+    if subprocess.run([program, "build", source, *options]).returncode:
+        sys.exit("The book did not build. The warnings above say why.")
     print(f"The book: {BUILD / 'html' / 'index.html'}")
 
 
@@ -58,12 +60,17 @@ def refresh(notebooks: list[Path]) -> None:
     for notebook in notebooks:
         execute(notebook, BUILD / "refreshed" / notebook.name)
         shutil.copy(BUILD / "refreshed" / notebook.name, notebook)
-    _write_scoreboard(ROOT)
+    _write_summaries(ROOT)
 
 
-def _write_scoreboard(root: Path) -> None:
+def _write_summaries(root: Path) -> None:
+    """The scoreboard, and the front page's picture, from the executed notebooks under `root`."""
     page = scoreboard.page(sorted((root / "notebooks").glob("*.ipynb")))
     (root / "book" / "scoreboard.md").write_text(page, "utf-8")
+    for cell in nbformat.read(root / "notebooks" / "depth.ipynb", 4).cells:
+        if cell.metadata.get("mystnb", {}).get("figure", {}).get("name") == "depth-accuracy":
+            picture = base64.b64decode(cell.outputs[-1].data["image/png"])
+            (root / "book" / "headline.png").write_bytes(picture)
 
 
 def store_results(notebooks: list[Path]) -> None:

@@ -7,9 +7,6 @@ from typing import Any
 
 import pandas as pd
 from IPython.display import display
-from matplotlib.figure import Figure
-
-from nnkernels.notebook.plots import png
 
 RECORD = "nnkernels_record"  # The key of `record`'s contents in an output's metadata.
 _BUNDLED = Path(__file__).with_name("stored")  # Where a wheel carries book/results/.
@@ -41,14 +38,13 @@ def stored(chapter: str, table: str) -> pd.DataFrame:
 
 
 def quote(**values: Any) -> None:
-    """Lets the page's prose show values or figures, as in {glue:text}`accuracy:.1f`."""
+    """Lets the page's prose show values, as in {glue:text}`accuracy:.1f`."""
     prefix = "application/papermill.record/"
     for name, value in values.items():
         # What myst_nb.glue(name, value, display=False) writes, without importing Sphinx.
         text = repr(value.item() if hasattr(value, "item") else value)
-        data = {"image/png": png(value)} if isinstance(value, Figure) else {"text/plain": text}
         scrap = {"scrapbook": {"name": name, "mime_prefix": prefix}}
-        display({prefix + kind: v for kind, v in data.items()}, metadata=scrap, raw=True)
+        display({f"{prefix}text/plain": text}, metadata=scrap, raw=True)
 
 
 def read_record(notebook: Path) -> dict[str, Any]:
