@@ -13,6 +13,7 @@ sphinx:
   extra_extensions: [sphinx.ext.autodoc, sphinx.ext.napoleon]
   config:
     html_static_path: [book/_static]
+    html_css_files: [book.css]
     mathjax_path: mathjax/tex-svg-full.js # Served from the book, so it reads offline.
     html_theme_options: {navbar_persistent: []} # Otherwise there are two search bars.
     bibtex_reference_style: author_year
