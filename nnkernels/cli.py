@@ -89,7 +89,7 @@ def classify(
             typer.echo(f"accuracy: {right.mean():.2%} ({right.sum():,} of {len(right):,})")
         typer.echo(f"time: {seconds:.1f} s, with {len(known.images):,} training inputs")
         if table:
-            reports.write_table(table, columns)
+            reports.write_table(table, columns, "utf-8-sig")
         if confusion and picture:
             reports.draw_confusion(picture, confusion.suffix[1:].lower(), new.labels, predicted)
 

@@ -10,12 +10,12 @@ import numpy as np
 from nnkernels.arrays import Array
 
 
-def write_table(file: BinaryIO, columns: dict[str, Any]) -> None:
-    """A CSV file, with the byte-order mark that tells spreadsheets it is UTF-8."""
+def write_table(file: BinaryIO, columns: dict[str, Any], encoding: str) -> None:
+    """A CSV file. The encoding "utf-8-sig" adds the mark that tells spreadsheets it is UTF-8."""
     text = io.StringIO()
     rows = zip(*columns.values(), strict=True)
     csv.writer(text).writerows([list(columns), *(map(_inert, row) for row in rows)])
-    file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    file.write(text.getvalue().encode(encoding, "backslashreplace"))
 
 
 def _inert(value: Any) -> str:

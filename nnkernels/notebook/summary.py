@@ -53,7 +53,7 @@ def write(folder: Path, order: list[str]) -> None:
     columns = [*names, *metrics, "status", "error", "notebook"]
     rows.sort(key=lambda row: [_rank(row.get(name, "")) for name in names])
     with atomic(folder / "results.csv") as file:
-        write_table(file, {name: [row.get(name, "") for row in rows] for name in columns})
+        write_table(file, {name: [row.get(name, "") for row in rows] for name in columns}, "utf-8")
     table = pd.DataFrame(rows, columns=columns).query("status == 'finished'")
     style = matplotlib.rc_context({"text.parse_math": False}, STYLE)
     with atomic(folder / "summary.png") as file, style:
