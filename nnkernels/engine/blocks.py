@@ -28,7 +28,7 @@ def gram(program: Program, x: Array, y: Array | None, precision: str, xp: Any) -
         require_memory((n, m), module, cure)
     out = keeper.empty((n, m))
     if out.size:
-        job = _Job(program, precision, xp, x, y)
+        job = _Job(program, precision, xp, [x] if symmetric else [x, y])
         total = n * (n + 1) // 2 if symmetric else n * m
         with progress.bar(total) as update:
             for row in range(0, n, job.block):
@@ -72,7 +72,7 @@ def _block(executor: Any) -> int:
 class _Job:
     """An executor that warns, once, when its tables show that float32 will not do."""
 
-    def __init__(self, program: Program, precision: str, xp: Any, *batches: Array) -> None:
+    def __init__(self, program: Program, precision: str, xp: Any, batches: list[Array]) -> None:
         self.executor = _executor(program, precision, xp)
         self.block, self.watching = _block(self.executor), precision == "float32"
         for images in batches:

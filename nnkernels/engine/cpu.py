@@ -25,7 +25,6 @@ TASK_PIXELS = 3e7  # Pixel updates per task: hundredths of a second, so Ctrl-C i
 class CpuExecutor:
     """Runs one program at one precision."""
 
-    xp = np
     table_bytes = 2**27
 
     def __init__(self, program: Program, precision: str) -> None:
