@@ -1,7 +1,18 @@
 """What the book's notebooks share. Not public interface, and it needs the `book` extra."""
 
-from nnkernels.notebook import plots, thesis
+from nnkernels.notebook import paper, plots, thesis
 from nnkernels.notebook.results import published, quote, stored
-from nnkernels.notebook.runs import finding, record, start
+from nnkernels.notebook.runs import finding, record, resumable, start
 
-__all__ = ["finding", "plots", "published", "quote", "record", "start", "stored", "thesis"]
+__all__ = [
+    "finding",
+    "paper",
+    "plots",
+    "published",
+    "quote",
+    "record",
+    "resumable",
+    "start",
+    "stored",
+    "thesis",
+]

@@ -19,6 +19,7 @@ import papermill
 from nnkernels import checks
 from nnkernels.notebook import scoreboard
 from nnkernels.notebook.results import RESULTS, store
+from nnkernels.notebook.runs import CHECKPOINTS
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "_build"
@@ -78,8 +79,11 @@ def store_results(notebooks: list[Path]) -> None:
         # Cells tagged "stored" only show the files that this run is about to make.
         notebook, target = nbformat.read(path, 4), BUILD / "published" / path.name
         notebook.cells = [c for c in notebook.cells if "stored" not in c.metadata.get("tags", [])]
+        os.environ[CHECKPOINTS] = str(saved := target.with_suffix(""))
+        saved.mkdir(parents=True, exist_ok=True)
         execute(notebook, target, profile="published")
         store(target, RESULTS)
+        shutil.rmtree(saved)
 
 
 def main(action: str, *chapters: str) -> None:

@@ -62,5 +62,6 @@ def store(notebook: Path, folder: Path) -> None:
     origin = {key: contents[key] for key in ("commit", "hardware", "date", "seconds")}
     for name, text in contents["tables"].items():
         table = pd.read_csv(io.StringIO(text))
-        table = table.assign(parameters=json.dumps(contents["parameters"]), **origin)
+        own = {"commit": table.pop("commit")} if "commit" in table else {}  # A resumed run's.
+        table = table.assign(parameters=json.dumps(contents["parameters"]), **origin | own)
         table.to_csv(folder / f"{contents['chapter']}-{name}.csv", index=False, float_format="%.7g")

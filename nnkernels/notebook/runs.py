@@ -3,9 +3,11 @@
 import ast
 import datetime
 import json
+import os
 import platform
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,9 +21,12 @@ from nnkernels import __version__, checks
 from nnkernels.arrays import device_namespace
 from nnkernels.data import datasets
 from nnkernels.data.datasets import Dataset
+from nnkernels.data.writing import atomic
 from nnkernels.notebook.plots import use_style
 from nnkernels.notebook.profiles import CHAPTERS, PROFILES
 from nnkernels.notebook.results import RECORD, VERDICTS, claims, quote
+
+CHECKPOINTS = "NNKERNELS_CHECKPOINTS"  # Names the folder in which `resumable` saves.
 
 # A notebook of your own may call `record` alone, and is then timed from this import.
 _current: dict[str, Any] = {"chapter": "", "parameters": {}, "findings": {}}
@@ -65,6 +70,21 @@ def _injected(namespace: dict[str, Any]) -> list[str]:
     cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
     nodes = (node for cell in cells[-1:] for node in ast.walk(ast.parse(cell)))
     return [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+
+
+def resumable(name: str, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The row that `work` returns. `make results` saves it, and after a break does not redo it."""
+    if not (folder := os.environ.get(CHECKPOINTS)):
+        return work()
+    path, began = Path(folder) / f"{name}.json", time.perf_counter()
+    if path.exists():
+        row, seconds = json.loads(path.read_bytes())
+        _current["began"] -= seconds
+        return dict(row)
+    row = work() | {"commit": _commit()}
+    with atomic(path) as file:
+        file.write(json.dumps([row, time.perf_counter() - began]).encode())
+    return row
 
 
 def finding(item: str, verdict: str, ours: str) -> None:
