@@ -1,7 +1,11 @@
-"""The kernel engine's speed and memory, each beside a baseline from the same run."""
+"""The kernel engine's speed and memory, each beside a baseline from the same run.
+
+Name some of its functions, as in `python benchmarks/engine.py pooling`, to run only those.
+"""
 
 import math
 import os
+import sys
 import tempfile
 from functools import partial
 
@@ -13,7 +17,7 @@ from harness import in_new_process, report, seconds, yardstick
 import nnkernels as nk
 from nnkernels.arrays import device_namespace
 from nnkernels.engine import reference
-from nnkernels.engine.program import lower
+from nnkernels.engine.lowering import lower
 from nnkernels.notebook.runs import hardware
 
 RANDOM = np.random.default_rng(0)
@@ -63,23 +67,75 @@ def shapes() -> None:
     report("1 x 10,000 / 10,000 x 1, time", row / column, 0.8, 1.25, f"{row:.2f} s")
 
 
+def pooling() -> None:
+    hand, digits = yardstick("cpu"), RANDOM.random((2, 256, 28, 28))
+    x, y = RANDOM.normal(size=(2, 32, 32, 32, 3))
+    for depth in (5, 7, 10):
+        kernel = nk.NNGP(nk.models.myrtle(depth), device="cpu")
+        by_hand = [partial(hand.flat_cnn, *digits, 7)] if hand else []
+        ours, own, *theirs = seconds(
+            partial(kernel, x, y), partial(CNN, *digits), *by_hand, rounds=3
+        )
+        note = f"{32**2 / ours:,.0f} entries/s, tables included"
+        report(f"Myrtle-{depth} entry, in entries of CNN-GP 7", ours / own * 8**2, note=note)
+        if hand and depth == 10:
+            report(
+                "Myrtle-10 entry, in entries of the yardstick", ours / theirs[0] * 8**2, most=1500
+            )
+
+
+def tangents() -> None:
+    for name, network, shape in [
+        ("CNN-GP 7", CNN.network, (384, 28, 28)),
+        ("ResNet 26", nk.models.resnet(26), (256, 32, 32, 3)),
+        ("Myrtle-10", nk.models.myrtle(10), (24, 32, 32, 3)),
+    ]:
+        kernel, (x, y) = nk.NTK(network, device="cpu"), RANDOM.random((2, *shape))
+        both, alone = seconds(partial(kernel.both, x, y), partial(kernel.nngp, x, y), rounds=3)
+        report(f"{name}: NTK and NNGP / NNGP, time", both / alone, most=2)
+
+
+def other_activations() -> None:
+    closed = [nk.LeakyRelu(), nk.Abs(), nk.Erf(), nk.Gelu(), nk.Sin(), nk.NormalizedExp()]
+    numerical = [nk.Tanh(), nk.Sigmoid(), nk.Elu(), nk.Activation(partial(np.logaddexp, 0))]
+    x, y = RANDOM.random((2, 256, 28, 28))
+    for f in closed + numerical:
+        kernels = (
+            nk.NNGP(nk.models.convnet(7, activation=g), device="cpu") for g in (f, nk.Relu())
+        )
+        ours, relu = seconds(*(partial(kernel, x, y) for kernel in kernels), rounds=3)
+        report(
+            f"{type(f).__name__} / Relu in ConvNet 7, time",
+            ours / relu,
+            most=3 if f in closed else 20,
+        )
+
+
 def gpu() -> None:
     cupy = device_namespace("auto")
     if cupy is np:
-        print("CNN-GP 7 on a GPU: not run, as there is no card")
+        print("CNN-GP 7 and Myrtle-10 on a GPU: not run, as there is no card")
         return
     hand, kernel = yardstick("gpu"), nk.NNGP(CNN.network, device="cuda")
     x, y = (cupy.asarray(RANDOM.random((8192, 28, 28))) for _ in range(2))
     program = lower(CNN.network, (28, 28, 1))
     ours, arrays, *by_hand = seconds(  # float() waits for the card.
         lambda: float(kernel(x, y)[-1, -1]),
-        lambda: float(reference.gram(program, x[:128], y[:128])[-1, -1]),
+        lambda: float(reference.gram(program, x[:128], y[:128])[0, -1, -1]),
         *([lambda: float(hand.flat_cnn(x, y, 7)[0][-1, -1])] if hand else []),
     )
     note = f"{8192**2 / ours:,.0f} entries/s on {hardware('cuda')}"
     report("CNN-GP 7 on a GPU / array reference", arrays / ours * 64**2, note=note)
     if hand:
         report("CNN-GP 7 on a GPU / yardstick", by_hand[0] / ours, least=0.7)
+        myrtle = nk.NNGP(nk.models.myrtle(10), device="cuda")
+        x, y = (cupy.asarray(RANDOM.normal(size=(256, 32, 32, 3))) for _ in range(2))
+        ours, theirs = seconds(
+            lambda: float(myrtle(x, y)[-1, -1]),
+            lambda: float(hand.pooled_cnn(x, y, (3, 3, 3))[-1, -1, 0]),
+        )
+        note = f"{256**2 / ours:,.0f} entries/s"
+        report("Myrtle-10 on a GPU / yardstick", theirs / ours, least=0.6, note=note)
 
 
 def start_up() -> None:
@@ -116,5 +172,7 @@ print((peak - x.nbytes - K.nbytes) / 1e6)"""
 
 if __name__ == "__main__":
     print(hardware("cpu"))
-    for part in (memory, networks, shapes, gpu, start_up):  # A child inherits its parent's peak.
-        part()
+    # Memory goes first, as a child inherits its parent's peak.
+    for part in (memory, networks, shapes, pooling, tangents, other_activations, gpu, start_up):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

@@ -15,16 +15,31 @@ from nnkernels.kernels.classic import (
     RationalQuadratic,
     White,
 )
-from nnkernels.kernels.network import NNGP
+from nnkernels.kernels.network import NNGP, NTK
 from nnkernels.networks import finite, models
-from nnkernels.networks.activations import Erf, Relu
-from nnkernels.networks.layers import Concat, Conv, Dense, Flatten, Identity, Sequential, Sum
+from nnkernels.networks import spec as _spec
+from nnkernels.networks.activations import Abs, Erf, Gelu, LeakyRelu, NormalizedExp, Relu, Sin
+from nnkernels.networks.layers import (
+    AvgPool,
+    Concat,
+    Conv,
+    Dense,
+    Flatten,
+    GlobalAvgPool,
+    Identity,
+    LayerNorm,
+    SamePixelPool,
+    Sequential,
+    Sum,
+)
+from nnkernels.networks.numerical import Activation, Elu, Sigmoid, Tanh
 from nnkernels.networks.spec import from_spec, to_spec
 
 if TYPE_CHECKING:
     from nnkernels import spectral
     from nnkernels.data.preprocessing import ZCA, Standardizer
     from nnkernels.gp.classification import GPClassifier
+    from nnkernels.gp.descent import GradientDescent
     from nnkernels.gp.regression import GPRegressor
     from nnkernels.gp.solvers import JitterWarning
     from nnkernels.saving import load, save
@@ -33,29 +48,44 @@ __version__ = "0.1.0"
 
 __all__ = [
     "NNGP",
+    "NTK",
     "RBF",
     "ZCA",
+    "Abs",
+    "Activation",
+    "AvgPool",
     "Concat",
     "Constant",
     "Conv",
     "Dense",
+    "Elu",
     "Erf",
     "Flatten",
     "GPClassifier",
     "GPRegressor",
+    "Gelu",
+    "GlobalAvgPool",
+    "GradientDescent",
     "Identity",
     "JitterWarning",
     "Kernel",
+    "LayerNorm",
+    "LeakyRelu",
     "Linear",
     "Matern",
+    "NormalizedExp",
     "Periodic",
     "Polynomial",
     "PrecisionWarning",
     "RationalQuadratic",
     "Relu",
+    "SamePixelPool",
     "Sequential",
+    "Sigmoid",
+    "Sin",
     "Standardizer",
     "Sum",
+    "Tanh",
     "White",
     "datasets",
     "finite",
@@ -71,6 +101,7 @@ __all__ = [
 _LAZY = {
     "GPClassifier": "gp.classification",
     "GPRegressor": "gp.regression",
+    "GradientDescent": "gp.descent",
     "JitterWarning": "gp.solvers",
     "Standardizer": "data.preprocessing",
     "ZCA": "data.preprocessing",
@@ -82,6 +113,12 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name == "spectral":
         return importlib.import_module("nnkernels.spectral")
+    if reason := _spec.impossible(name):
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise ValueError(reason)
+
+        return refuse
     if name not in _LAZY:
         raise AttributeError(f"module 'nnkernels' has no attribute {name!r}")
     return getattr(importlib.import_module(f"nnkernels.{_LAZY[name]}"), name)

@@ -9,13 +9,24 @@ from typing import Any
 
 def real(name: str, value: Any, *, positive: bool = False) -> float:
     """`value` as a finite float that is at least zero, or above zero if `positive`."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}.")
-    number = float(value)
+    number = _number(name, value)
     if not math.isfinite(number) or number < 0 or (positive and number == 0):
         bound = "positive" if positive else "not negative"
         raise ValueError(f"{name} must be finite and {bound}, but is {value}.")
     return number
+
+
+def signed(name: str, value: Any) -> float:
+    """`value` as a finite float."""
+    if not math.isfinite(number := _number(name, value)):
+        raise ValueError(f"{name} must be finite, but is {value}.")
+    return number
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}.")
+    return float(value)
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:

@@ -8,9 +8,11 @@ from typing import Any
 from tqdm import tqdm
 
 QUIET_SECONDS = 2.0  # Work shorter than this shows no bar.
+LONG_SECONDS = 600.0  # Work expected to be longer says so before it starts.
 
 Update = Callable[[int], Any]
 _outer: ContextVar[Update | None] = ContextVar("outer", default=None)
+_shown: ContextVar[Any] = ContextVar("shown", default=None)
 
 
 @contextlib.contextmanager
@@ -20,7 +22,21 @@ def bar(total: int | None, unit: str = "pair") -> Iterator[Update]:
         yield outer
         return
     with tqdm(total=total, unit=unit, unit_scale=bool(total), delay=QUIET_SECONDS) as shown:
-        yield shown.update
+        token = _shown.set(shown if unit == "pair" else None)
+        try:
+            yield shown.update
+        finally:
+            _shown.reset(token)
+
+
+def expect(seconds_per_pair: float) -> None:
+    """Shows a long job's bar at once, with a rough time, before there is a rate to measure."""
+    shown = _shown.get()
+    if shown is None or shown.disable or shown.n:
+        return
+    if (seconds := shown.total * seconds_per_pair) > LONG_SECONDS:
+        rough = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
+        shown.set_description(f"Roughly {rough}")
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from nnkernels.data.preprocessing import ZCA, Standardizer
 from nnkernels.data.writing import atomic
 from nnkernels.gp.classification import GPClassifier
+from nnkernels.gp.descent import GradientDescent
 from nnkernels.gp.posteriors import Posterior
 from nnkernels.gp.regression import GPRegressor
 from nnkernels.kernels.base import Kernel
@@ -27,6 +28,10 @@ _GP = ["kernel_", "kernel_scale_", "noise_var_", "jitter_", "basis_", "_posterio
 STATE: dict[type, list[str]] = {
     GPRegressor: [*_GP, "_shift", "_unit", "_left_out"],
     GPClassifier: [*_GP, "classes_", "_temperature"],
+    GradientDescent: [
+        *("kernel_", "basis_", "max_learning_rate_"),
+        *("_values", "_vectors", "_prior", "_targets"),
+    ],
     Standardizer: ["shape_", "mean_", "scale_"],
     ZCA: ["shape_", "mean_", "whitening_"],
 }
@@ -34,7 +39,7 @@ _NAMES = "feature_names_in_"  # Only a model fitted on a data frame has it.
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
-    """Writes a fitted `GPRegressor`, `GPClassifier`, `Standardizer` or `ZCA` to exactly `path`.
+    """Writes a fitted estimator, `Standardizer` or `ZCA` to exactly `path`.
 
     The file is replaced only once the new one is complete. It holds the training inputs.
     """

@@ -8,7 +8,7 @@ import pytest
 import nnkernels as nk
 from nnkernels import arrays
 from nnkernels.engine import reference
-from nnkernels.engine.program import lower
+from nnkernels.engine.lowering import lower
 from tests.support.shared import SHARED, need
 
 
@@ -56,8 +56,9 @@ def precision(request):
 def close(precision):
     """Asserts agreement at this precision, relative to the largest entry."""
 
-    def check(found, expected):
-        tolerance = {"float32": 1e-5, "float64": 1e-10}[precision] * abs(expected).max()
+    def check(found, expected, tangent=False):
+        tolerances = {"float32": (1e-5, 1e-3), "float64": (1e-10, 1e-6)}
+        tolerance = tolerances[precision][tangent] * abs(expected).max()
         np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, equal_nan=False)
 
     return check
@@ -65,7 +66,13 @@ def close(precision):
 
 @pytest.fixture
 def by_reference():
-    return lambda network, x, y: reference.gram(lower(network, x.shape[1:]), x, y)
+    """The reference executor's NNGP matrix, or with `tangent` that and the NTK's."""
+
+    def gram(network, x, y, tangent=False):
+        matrices = reference.gram(lower(network, x.shape[1:], tangent), x, y)
+        return matrices if tangent else matrices[0]
+
+    return gram
 
 
 @pytest.fixture(scope="session")

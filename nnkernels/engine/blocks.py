@@ -10,27 +10,32 @@ from nnkernels.arrays import Array, move, namespace, require_memory
 from nnkernels.engine.program import Program
 from nnkernels.engine.tables import Place, Tables
 
-TOLERANCE = 1e-4  # The expected float32 error above which a kernel asks for float64.
+TOLERANCE = 1e-4  # The expected error above which a kernel warns.
+FIRST_SECONDS = 1.0  # About how long a pooled network's block of tables may take.
 
 
 class PrecisionWarning(UserWarning):
-    """float32 may not be accurate for this network and these inputs."""
+    """float32, or an activation's series, may not be accurate for this network and these inputs."""
 
 
-def gram(program: Program, x: Array, y: Array | None, precision: str, xp: Any) -> Array:
-    """The kernel matrix, computed with the module `xp` and returned where the inputs live."""
+def gram(program: Program, x: Array, y: Array | None, precision: str, xp: Any, kinds: int) -> Array:
+    """The matrices of the program's last `kinds`, computed with `xp`, where the inputs live."""
     symmetric, home = y is None, namespace(x, y)
     y = x if y is None else y
     n, m = len(x), len(y)
     cure = "Use fewer inputs, or compute it in parts as kernel(x[i:j], y)."
     keeper = home if home is xp else np
     for module in {home, keeper}:
-        require_memory((n, m), module, cure)
-    out = keeper.empty((n, m))
+        require_memory((n, m) if kinds == 1 else (kinds, n, m), module, cure)
+    out = keeper.empty((kinds, n, m))
     if out.size:
-        job = _Job(program, precision, xp, [x] if symmetric else [x, y])
-        total = n * (n + 1) // 2 if symmetric else n * m
+        job, total = _Job(program, precision, xp), n * (n + 1) // 2 if symmetric else n * m
         with progress.bar(total) as update:
+            progress.expect(
+                program.cost * (1 if precision == "float32" else 3) / job.executor.speed
+            )
+            for images in [x] if symmetric else [x, y]:
+                job.try_extremes(images)
             for row in range(0, n, job.block):
                 rows = job.tabulate(x[row : row + job.block])
                 for column in range(0, row + 1 if symmetric else m, job.block):
@@ -43,12 +48,11 @@ def gram(program: Program, x: Array, y: Array | None, precision: str, xp: Any) -
 
 
 def diagonal(program: Program, x: Array, xp: Any) -> Array:
-    """k(x[i], x[i]), from the float64 variance recursion."""
-    executor, out = _executor(program, "float32", xp), namespace(x).empty(len(x))
-    block = _block(executor)
-    for row in range(0, len(x), block):
-        variance = executor.tabulate(x[row : row + block]).variance
-        out[row : row + block] = move(variance, namespace(x))
+    """k(x[i], x[i]) for the program's last kind, from the float64 variance recursion."""
+    job, out = _Job(program, "float64", xp), namespace(x).empty(len(x))
+    for row in range(0, len(x), job.block):
+        variance = job.tabulate(x[row : row + job.block]).variance[:, -1]
+        out[row : row + job.block] = move(variance, namespace(x))
     return out
 
 
@@ -66,32 +70,46 @@ def _executor(program: Program, precision: str, xp: Any) -> Any:
 def _block(executor: Any) -> int:
     """How many images' tables fit the executor's budget. A multiple of 4 wastes no lane."""
     size = executor.length * np.dtype(executor.precision).itemsize + 64
-    return max(1, executor.table_bytes // size // 4) * 4
+    count = max(1, executor.table_bytes // size // 4) * 4
+    if executor.program.pooled:  # Each table costs a few entries, and shows no progress.
+        quick = FIRST_SECONDS * executor.speed / executor.program.cost / 3
+        return int(min(count, max(2, quick // 32) * 32))
+    return int(count)
 
 
 class _Job:
-    """An executor that warns, once, when its tables show that float32 will not do."""
+    """An executor that warns, once, when its tables show that the result will be inexact."""
 
-    def __init__(self, program: Program, precision: str, xp: Any, batches: list[Array]) -> None:
+    def __init__(self, program: Program, precision: str, xp: Any) -> None:
         self.executor = _executor(program, precision, xp)
-        self.block, self.watching = _block(self.executor), precision == "float32"
-        for images in batches:
-            if len(images) > self.block:  # A late block should not be the first to overflow.
-                axes = tuple(range(1, images.ndim))
-                high, low = images.max(axes).astype(float), images.min(axes).astype(float)
-                size = namespace(images).maximum(high, -low)
-                faintest = namespace(images).where(size > 0, size, np.inf).argmin()
-                self.tabulate(images[[int(size.argmax()), int(faintest)]])
+        self.block, self.single, self.warned = _block(self.executor), precision == "float32", False
+
+    def try_extremes(self, images: Array) -> None:
+        """A late block should not be the first to overflow."""
+        if len(images) > self.block:
+            axes = tuple(range(1, images.ndim))
+            high, low = images.max(axes).astype(float), images.min(axes).astype(float)
+            size = namespace(images).maximum(high, -low)
+            faintest = namespace(images).where(size > 0, size, np.inf).argmin()
+            self.tabulate(images[[int(size.argmax()), int(faintest)]])
 
     def tabulate(self, images: Array) -> Tables:
         tables: Tables = self.executor.tabulate(images)
-        if self.watching and not (error := float(tables.error.max())) < TOLERANCE:
-            self.watching = False
-            warnings.warn(
+        if (error := float(tables.shortfall.max())) > TOLERANCE:
+            self._warn(
+                f"An activation's series may be off by {min(1.0, error):.0e} of its size on these "
+                "inputs. Use smaller variances or nk.LayerNorm() before it, or for a function "
+                "that oscillates or bends far from zero, nk.Activation(f, terms=128)."
+            )
+        if self.single and not (error := float(tables.error.max())) < TOLERANCE:
+            self._warn(
                 "This network magnifies rounding errors on these inputs: in float32, the entries "
                 f"of similar inputs may be off by {min(1.0, error):.0e} of their size. "
-                'Use precision="float64".',
-                PrecisionWarning,
-                stacklevel=5,
+                'Use precision="float64".'
             )
         return tables
+
+    def _warn(self, message: str) -> None:
+        if not self.warned:
+            self.warned = True
+            warnings.warn(message, PrecisionWarning, stacklevel=7)

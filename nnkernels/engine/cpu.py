@@ -1,5 +1,6 @@
 """The CPU executor: threads take tiles of pairs through all the steps while they are in cache."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -14,65 +15,107 @@ from numba.extending import intrinsic
 
 from nnkernels.arrays import Array, move
 from nnkernels.engine import cpu_steps
-from nnkernels.engine.program import Program, Step
+from nnkernels.engine.program import SAME_PIXEL, Form, Program
+from nnkernels.engine.schedule import schedule
 from nnkernels.engine.simd import LANES, TILE
-from nnkernels.engine.tables import Place, Tables, offsets, tabulate
+from nnkernels.engine.tables import Place, Tables, starts, tabulate
 
 CHUNK_PIXELS = 50_000  # Pixels tabulated at once: their float64 maps stay in cache.
 TASK_PIXELS = 3e7  # Pixel updates per task: hundredths of a second, so Ctrl-C is prompt.
+SCRATCH_BYTES = 2**29  # For all threads together. Fewer run if their stored maps would pass it.
+
+
+class _Machine:
+    """A program's compiled steps, and each thread's memory for them."""
+
+    def __init__(self, program: Program, precision: str, matched: bool) -> None:
+        self.program, self.precision, self.local = program, precision, threading.local()
+        self.schedule, itemsize = schedule(program), np.dtype(precision).itemsize
+        axes = [step.form.across for step in program.steps]
+        width = max((max(axis.span, axis.inputs, axis.outputs) for axis in axes), default=0)
+        self.pixels = self.schedule.memory + (cpu_steps.BLOCK + 1) * width  # Maps, lines and zeros.
+        pixel = program.kinds * LANES * itemsize
+        self.threads = min(numba.get_num_threads(), SCRATCH_BYTES // (self.pixels * pixel) or 1)
+
+        # For each map: its function, then in bytes its part of a table, the lines and the zeros.
+        products = cpu_steps.Products(program.shape, program.offsets[0] != SAME_PIXEL)
+        recipes = [products, *(step.form for step in program.steps)]
+        self.plan = np.empty((len(recipes), 4), np.int64)
+        self.plan[:, 0] = [
+            cpu_steps.compiled(what, 8 * itemsize, program.kinds, matched).address
+            for what in recipes
+        ]
+        self.plan[:, 1] = np.array(starts(program)[:-1]) * (LANES if matched else TILE) * itemsize
+        self.plan[:, 2:] = self.schedule.memory * pixel, (self.pixels - width) * pixel
+
+    def scratch(self) -> Array:
+        """This thread's (pixels, kinds, LANES) memory, aligned to a cache line."""
+        if not hasattr(self.local, "scratch"):
+            size = self.pixels * self.program.kinds * LANES
+            memory = np.zeros(size + LANES, self.precision)
+            memory = memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]
+            self.local.scratch = memory.reshape(self.pixels, -1, LANES)
+        return self.local.scratch
+
+    def sweep(self, entries: Array, index: int) -> Callable[[int], Array]:
+        """`tables.Sweep`, for LANES images."""
+        first, last = self.schedule.sweeps[index : index + 2]
+        scratch, table = self.scratch(), entries.ctypes.data
+        _calls(self.plan, self.schedule.calls[first:last], scratch.ctypes.data, table, table)
+
+        def read(k: int) -> Array:
+            shape, home = self.program.shapes[k], self.schedule.homes[k]
+            pixels = scratch[home : home + math.prod(shape)]
+            return pixels.reshape(*shape, -1, LANES).transpose(2, 0, 1, 3).copy()
+
+        return read
 
 
 class CpuExecutor:
-    """Runs one program at one precision."""
+    """Runs one program at one precision. Steps are compiled when they are first needed."""
 
     table_bytes = 2**27
+    speed = 1e9  # Roughly, pixel updates per second and thread.
 
     def __init__(self, program: Program, precision: str) -> None:
-        self.program, self.precision = program, precision
-        self.threads = numba.get_num_threads()
-        self.local = threading.local()
-        self.length = offsets(program)[-1]
+        self.program, self.precision, self.length = program, precision, starts(program)[-1]
+        self.speed *= numba.get_num_threads()
 
-        # Scratch memory, counted in vectors: the maps, then the lines, then the zeros.
-        slots, area = program.slots(in_place=False), max(program.sizes)
-        axes = [step.form.across for step in program.steps]
-        width = max((max(axis.span, axis.inputs) for axis in axes), default=0)
-        lines = (max(slots) + 1) * area
-        zeros = lines + cpu_steps.BLOCK * width
-        self.scratch_size = (zeros + width) * LANES
+    @functools.cached_property
+    def _pairs(self) -> _Machine:
+        return _Machine(self.program, self.precision, matched=False)
 
-        # One row per call: the function's address, then its `Pointers` as offsets in bytes.
-        itemsize = np.dtype(precision).itemsize
-        calls: list[Any] = [(program.shape, 0, 0, 0, 0)]
-        for i, (step, start) in enumerate(zip(program.steps, offsets(program), strict=False)):
-            calls.append((step.form, step.source, step.skip, i + 1, start))
-        self.plan = np.empty((len(calls), 7), np.int64)
-        for row, (what, *maps, start) in zip(self.plan, calls, strict=True):
-            row[0] = cpu_steps.compiled(what, 8 * itemsize).address
-            row[1:6] = np.array([*(slots[m] * area for m in maps), lines, zeros]) * LANES * itemsize
-            row[6] = start * TILE * itemsize
+    @functools.cached_property
+    def _images(self) -> _Machine:
+        return _Machine(self.program, "float64", matched=True)
 
     def tabulate(self, images: Array) -> Tables:
         """Tables whose entries have shape (tiles, length, TILE)."""
-        n, tiles = len(images), -(-len(images) // TILE)
+        n, tiles, pooled = len(images), -(-len(images) // TILE), self.program.pooled
         entries = np.empty((tiles, self.length, TILE), self.precision)
-        most = CHUNK_PIXELS // (TILE * self.program.breadth)
-        chunk = max(1, min(most, -(-tiles // self.threads)))
+        threads, most = numba.get_num_threads(), CHUNK_PIXELS // (TILE * self.program.breadth)
+        chunk, sweep = max(1, min(most, -(-tiles // threads))), None
+        if pooled:
+            chunk, threads, sweep = LANES // TILE, self._images.threads, self._images.sweep
 
         def work(first: int) -> list[Array]:
             count = min(chunk, tiles - first)
-            rows = np.arange(first * TILE, (first + count) * TILE).clip(max=n - 1)
-            part, *rest = tabulate(self.program, move(images[rows], np), self.precision, _affine)
-            entries[first : first + count] = part.reshape(-1, count, TILE).swapaxes(0, 1)
+            rows = np.arange(first * TILE, (first + (chunk if pooled else count)) * TILE)
+            some = move(images[rows.clip(max=n - 1)], np)
+            part, *rest = tabulate(self.program, some, self.precision, sweep, _window_sum)
+            part = part.reshape(self.length, -1, TILE)[:, :count]
+            entries[first : first + count] = part.swapaxes(0, 1)
             return rest
 
-        columns = zip(*self._map(work, range(0, tiles, chunk)), strict=True)
-        return Tables(entries, *(np.concatenate(column)[:n] for column in columns))
+        columns = zip(*_map(threads, work, range(0, tiles, chunk)), strict=True)
+        return Tables(entries, *(np.concatenate(column)[:n].copy() for column in columns))
 
     def fill(self, x: Tables, y: Tables, out: Array, place: Place) -> Iterator[int]:
-        """Writes one block of `out`, yielding counts of finished pairs."""
+        """Writes one block of the last len(out) kinds into `out`, yielding counts of pairs."""
         rows, columns = len(x.entries), len(y.entries)
-        shared = rows * columns / (16 * self.threads)
+        machine = self._pairs
+        calls, result = machine.schedule.calls, machine.schedule.homes[-1]
+        shared = rows * columns / (16 * machine.threads)
         tiles = max(1.0, min(TASK_PIXELS / (LANES * self.program.cost), shared))
         height = min(rows, math.ceil(math.sqrt(tiles)))
         width = math.ceil(tiles / height)
@@ -80,7 +123,8 @@ class CpuExecutor:
         def work(corner: tuple[int, int]) -> int:
             top, left = corner
             bounds = top, min(top + height, rows), left, min(left + width, columns)
-            return _run(self.plan, self._scratch(), tuple(x), tuple(y), out, tuple(place), bounds)
+            steps = machine.plan, calls, machine.scratch(), result
+            return _run(steps, x[:4], y[:4], out, tuple(place), bounds)
 
         for band in range(0, rows, 16 * height):  # A band at a time keeps the queue short.
             corners = [
@@ -88,32 +132,27 @@ class CpuExecutor:
                 for top in range(band, min(band + 16 * height, rows), height)
                 for left in range(0, min(top + height, rows) if place.diagonal else columns, width)
             ]
-            yield from self._map(work, corners)
-
-    def _scratch(self) -> Array:
-        if not hasattr(self.local, "scratch"):
-            memory = np.zeros(self.scratch_size + LANES, self.precision)
-            self.local.scratch = memory[-memory.ctypes.data % 64 // memory.itemsize :]
-        return self.local.scratch
-
-    def _map(self, work: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
-        pool = ThreadPoolExecutor(self.threads)
-        try:
-            yield from pool.map(work, tasks)
-        finally:
-            pool.shutdown(cancel_futures=True)
+            yield from _map(machine.threads, work, corners)
 
 
-def _affine(maps: Array, step: Step) -> Array:
-    """`reference.affine` for (height, width, n) variances, in one pass."""
-    form = step.form
-    out = np.empty((*form.shape, maps.shape[2]))
-    _window(maps, tuple(form.down), tuple(form.across), step.weight / form.taps, step.bias, out)
+def _map(threads: int, work: Callable[[Any], Any], tasks: Iterable[Any]) -> Iterator[Any]:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(work, tasks)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _window_sum(maps: Array, form: Form) -> Array:
+    """`reference.same_pixel_sum` for (kinds, height, width, n) variances, in one pass."""
+    out = np.empty((len(maps), *form.shape, maps.shape[3]))
+    for one, sums in zip(np.ascontiguousarray(maps), out, strict=True):
+        _window(one, tuple(form.down), tuple(form.across), sums)
     return out
 
 
 @numba.njit(nogil=True, cache=True)
-def _window(maps: Array, down: Any, across: Any, weight: float, bias: float, out: Array) -> None:
+def _window(maps: Array, down: Any, across: Any, out: Array) -> None:
     height, _, down_size, down_stride, top, down_circular = down
     width, columns, size, stride, left, circular = across
     n, rows = maps.shape[2], maps.reshape(height, -1)
@@ -134,7 +173,7 @@ def _window(maps: Array, down: Any, across: Any, weight: float, bias: float, out
         for j in range(columns):
             sums, pixel = total[j * stride * n :], out[i, j]
             for k in range(n):
-                pixel[k] = weight * sums[k] + bias
+                pixel[k] = sums[k]
 
 
 @numba.njit(inline="always")
@@ -159,26 +198,34 @@ def _call(_: Any, address: Any, pointers: Any) -> Any:
 
 
 @numba.njit(nogil=True, cache=True)
-def _run(plan: Array, scratch: Array, x: Any, y: Any, out: Array, place: Any, bounds: Any) -> int:
-    x_entries, x_unit, variance, x_key, _ = x
-    y_entries, y_unit, _, y_key, _ = y
+def _calls(plan: Array, calls: Array, maps: int, x: int, y: int) -> None:
+    for c in range(len(calls)):
+        k, row = calls[c, 0], np.int64(calls.ctypes.data) + c * calls.strides[0]
+        pointers = maps, maps + plan[k, 2], maps + plan[k, 3], x + plan[k, 1], y + plan[k, 1], row
+        _call(plan[k, 0], pointers)  # type: ignore[call-arg]
+
+
+@numba.njit(nogil=True, cache=True)
+def _run(steps: Any, x: Any, y: Any, out: Array, place: Any, bounds: Any) -> int:
+    plan, calls, scratch, result = steps
+    x_entries, x_unit, variance, x_key = x
+    y_entries, y_unit, _, y_key = y
     row, column, symmetric = place
     top, bottom, left, right = bounds
-    diagonal = symmetric and row == column
-    base, result, pairs = np.int64(scratch.ctypes.data), plan[-1, 3] // scratch.itemsize, 0
+    diagonal, pairs = symmetric and row == column, 0
     for a in range(top, bottom):
         for b in range(left, min(right, a + 1) if diagonal else right):
             p = np.int64(x_entries.ctypes.data) + a * x_entries.strides[0]
             q = np.int64(y_entries.ctypes.data) + b * y_entries.strides[0]
-            for s in range(len(plan)):
-                maps = base + plan[s, 1], base + plan[s, 2], base + plan[s, 3]
-                rest = base + plan[s, 4], base + plan[s, 5], p + plan[s, 6], q + plan[s, 6]
-                _call(plan[s, 0], maps + rest)  # type: ignore[call-arg]
+            _calls(plan, calls, np.int64(scratch.ctypes.data), p, q)
             for i in range(a * TILE, min(a * TILE + TILE, len(x_unit))):
                 for j in range(b * TILE, min(b * TILE + TILE, i + 1 if diagonal else len(y_unit))):
-                    value = scratch[result + i % TILE * TILE + j % TILE] * (x_unit[i] * y_unit[j])
-                    out[row + i, column + j] = variance[i] if x_key[i] == y_key[j] else value
-                    if symmetric:
-                        out[column + j, row + i] = out[row + i, column + j]
+                    for k in range(-len(out), 0):
+                        value = scratch[result, k, i % TILE * TILE + j % TILE]
+                        value *= x_unit[i, k] * y_unit[j, k]
+                        value = variance[i, k] if x_key[i] == y_key[j] else value
+                        out[k, row + i, column + j] = value
+                        if symmetric:
+                            out[k, column + j, row + i] = value
                     pairs += 1
     return pairs

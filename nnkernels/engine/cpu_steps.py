@@ -1,6 +1,6 @@
 """The machine code of each kind of step, compiled by Numba and cached on disk.
 
-A step handles one tile of pairs. Its maps are arrays of vectors, one per pixel, so strides,
+A step handles one tile of pairs. Its maps are arrays of vectors, `kinds` to a pixel, so strides,
 padding and odd shapes are only a matter of which vectors it loads.
 """
 
@@ -16,97 +16,165 @@ from numba.core import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from nnkernels.engine import simd, sums
+from nnkernels.engine import schedule, simd, sums, tables
 from nnkernels.engine.program import Axis, Form
 from nnkernels.engine.simd import Code, Index, Vector
 from nnkernels.engine.tables import SCALARS
+from nnkernels.networks import activations, polynomials
 
 BLOCK = 4  # Neighbouring windows that share their additions.
 WIDE = 16  # Windows wider than this are summed one at a time, in a loop.
 
 
+class Products(NamedTuple):
+    """What makes map 0."""
+
+    shape: tuple[int, int, int]
+    sliced: bool
+
+
 class Pointers(NamedTuple):
     """The arguments of every step."""
 
-    source: Any
-    skip: Any
-    target: Any
+    maps: Any
     lines: Any  # Room for BLOCK padded rows.
     zeros: Any  # A row of zeros.
     x: Any  # This step's part of each side's tables.
     y: Any
+    call: Any  # A row of the schedule.
 
 
-def emit_products(code: Code, p: Pointers, shape: tuple[int, int, int]) -> None:
+class _Call:
+    """One call's arguments, while its code is being written."""
+
+    def __init__(self, code: Code, p: Pointers, sliced: bool) -> None:
+        self.code, self.p = code, p
+        self.source, self.skip, self.target = (
+            code.at(p.maps, self.field(name)) for name in ("source", "skip", "target")
+        )
+        self.corners = [self.field(name) if sliced else 0 for name in "xy"]
+
+    def field(self, name: str) -> Index:
+        return self.code.integer(self.p.call, schedule.FIELDS.index(name))
+
+    def table(self, pixel: Any, stride: int, first: Any) -> tuple[Vector, Vector]:
+        """Each side's entry for a pixel of the slice, in a list with `stride` to a pixel."""
+        x, y = (
+            self.code.table(pointer, side, (pixel + corner) * stride + first)
+            for side, (pointer, corner) in enumerate(zip(self.p[3:5], self.corners, strict=True))
+        )
+        return x, y
+
+
+def emit_products(code: Code, p: Pointers, what: Products) -> None:
     """Map 0: the mean over channels of the pixels' products."""
-    pixels, channels = shape[0] * shape[1], shape[2]
-    with code.loop(pixels) as i:
-        total = code.total(channels, lambda channel: code.outer(p.x, p.y, i + channel * pixels))
-        code.store(p.target, i, total * (1 / channels))
+    (height, width, channels), call = what.shape, _Call(code, p, what.sliced)
+    rows, columns = (call.field(f"{axis}_outputs") for axis in ("down", "across"))
+    with code.loop(rows) as row, code.loop(columns) as column:
+        i = row * width + column
+
+        def term(channel: Any) -> Vector:
+            x, y = call.table(i, 1, channel * (height * width))
+            return x * y
+
+        cov = code.total(channels, term) * (1 / channels)
+        code.store(call.target, i, code.join([cov, code.vector(0.0)][: code.kinds]))
+
+
+def emit_mix(code: Code, p: Pointers, form: Form) -> None:
+    """Adds one slice's window means to another slice."""
+    call = _Call(code, p, sliced=False)
+    down, across = schedule.window(form, call.field)
+
+    def bounds(axis: Any, output: Index) -> tuple[Index, Index]:
+        first = output * axis.stride - axis.before
+        start = first.clip(0, axis.inputs)
+        return start, (first + axis.size).clip(0, axis.inputs) - start
+
+    with code.loop(down.outputs) as row:
+        top, rows = bounds(down, row)
+        target = code.at(call.target, row * form.across.outputs)
+        earlier = call.field("first").if_below(1, target, p.zeros)
+        with code.loop(across.outputs) as column:
+            (left, columns), total = bounds(across, column), code.accumulator()
+            corner = top * form.across.inputs + left
+            for k in range(form.down.size) if form.down.size <= 2 else [None]:
+                with code.loop(rows) if k is None else code.when(k, rows) as r:
+                    for j in range(form.across.size) if form.across.size <= 2 else [None]:
+                        with code.loop(columns) if j is None else code.when(j, columns) as c:
+                            total.add(code.load(call.source, corner + r * form.across.inputs + c))
+            code.store(target, column, total.read() * (1 / form.taps) + code.load(earlier, column))
 
 
 def emit_step(code: Code, p: Pointers, form: Form) -> None:
     """A few rows at a time: sum down into `lines`, then sum across and finish each pixel."""
-    down, across = form.down, form.across
-    gain, bias, share, keep = (code.outer(p.x, p.y, i) for i in range(SCALARS))
-    area = down.outputs * across.outputs
+    call = _Call(code, p, form.sliced)
+    down, across = schedule.window(form, call.field)
+    count, pitch = SCALARS * code.kinds, form.across.outputs
+    scalars = [code.table(p.x, 0, i) * code.table(p.y, 1, i) for i in range(count)]
 
-    def finish(values: list[Vector], pixel: Index) -> None:
+    def finish(values: list[Vector], places: list[Index]) -> None:
+        def planes(k: int) -> Any:
+            sides = zip(*(call.table(i, form.planes, count + k) for i in places), strict=True)
+            return [code.join(side) for side in sides]
+
+        skipped = code.transpose([code.load(call.skip, i) for i in places if form.adds])
+        new = tables.finish(code, form, scalars, code.transpose(values), planes, skipped)
+        for i, vector in zip(places, code.transpose(new), strict=True):
+            code.store(call.target, i, vector)
+
+    def finish_row(values: list[Vector], pixel: Index) -> None:
         group = _pixels_in_flight(code.bits)
         for first in range(0, len(values), group):
-            cov = code.join(values[first : first + group]) * gain + bias
-            places = [pixel + (first + k) for k in range(len(cov.parts))]
-            if form.activation:
-                products = [
-                    code.join([code.outer(p.x, p.y, i + (SCALARS + plane * area)) for i in places])
-                    for plane in range(form.planes)
-                ]
-                cov = form.activation.fast_moment(code, cov, *products)
-            if form.adds:
-                cov = cov * share + code.join([code.load(p.skip, i) for i in places]) * keep
-            code.store(p.target, places[0], cov)
+            some = values[first : first + group]
+            finish(some, [pixel + (first + k) for k in range(len(some))])
 
-    if down.trivial and across.trivial:
-        with code.loop(area, min(BLOCK, area)) as pixel:
-            finish([code.load(p.source, pixel + k) for k in range(min(BLOCK, area))], pixel)
+    if form.down.trivial and form.across.trivial:
+        rows, columns = down.outputs, across.outputs
+        with code.loop(rows if form.sliced else 1) as row:
+            for i, block in code.blocks(columns if form.sliced else rows * columns, BLOCK):
+                pixel = row * pitch + i
+                finish_row([code.load(call.source, pixel + k) for k in range(block)], pixel)
         return
 
     def source_row(row: Index) -> Any:
-        row = row + -down.before
-        if down.circular:
-            return code.at(p.source, row % down.inputs * across.inputs)
-        return row.if_below(down.inputs, code.at(p.source, row * across.inputs), p.zeros)
+        row = row - down.before
+        if down.circular and not form.sliced:
+            return code.at(call.source, row % down.inputs * across.inputs)
+        return row.if_below(down.inputs, code.at(call.source, row * form.across.inputs), p.zeros)
 
-    rows, columns = _block(down), _block(across)
-    lines = [code.at(p.lines, k * across.span) for k in range(rows)]
-    left = 0 if across.circular else min(across.before, across.span)
-    right = across.span if across.circular else min(across.span, left + across.inputs)
-    for start, stop in ((0, left), (right, across.span)):
+    span, circular = form.across.span, across.circular and not form.sliced
+    lines = [code.at(p.lines, k * span) for k in range(_block(form.down))]
+    left = 0 if circular else min(across.before, span)
+    right = code.index(span if circular else across.inputs + left).clip(0, span)
+    for start, stop in ((0, left), (right, code.index(across.span).clip(0, span))):
         with code.loop(stop - start) as i:
             for line in lines:
-                code.store(line, i + start, code.vector(0.0))
+                code.store(line, i + start, code.join([code.vector(0.0)] * code.kinds))
 
-    with code.loop(down.outputs, rows) as row:
+    for row, rows in code.blocks(down.outputs, _block(form.down)):
         with code.loop(right - left) as i:
-            column = (i + -across.before) % across.inputs if across.circular else i
-            totals = _sums(code, down, row, lambda r: code.load(source_row(r), column))
-            for line, total in zip(lines, totals, strict=True):
+            column = (i - across.before) % across.inputs if circular else i
+            totals = _sums(code, down, row, rows, lambda r, c=column: code.load(source_row(r), c))
+            for line, total in zip(lines, totals, strict=False):
                 code.store(line, i + left, total)
-        with code.loop(rows) as k, code.loop(across.outputs, columns) as i:
-            totals = _sums(code, across, i, lambda c: code.load(p.lines, k * across.span + c))
-            finish(totals, (row + k) * across.outputs + i)
+        with code.loop(rows) as k:
+            line = code.at(p.lines, k * span)
+            for i, block in code.blocks(across.outputs, _block(form.across)):
+                totals = _sums(code, across, i, block, functools.partial(code.load, line))
+                finish_row(totals, (row + k) * pitch + i)
 
 
 def _block(axis: Axis) -> int:
     return 1 if axis.size > WIDE else min(BLOCK, axis.outputs)
 
 
-def _sums(code: Code, axis: Axis, first: Index, item: Callable[[Index], Vector]) -> list[Vector]:
+def _sums(code: Code, axis: Axis, first: Index, count: int, item: Callable[..., Vector]) -> Any:
     """The window sums of one block of outputs."""
     start = first * axis.stride
     if axis.size > WIDE:
         return [code.total(axis.size, lambda tap: item(start + tap))]
-    return sums.window_sums(lambda i: item(start + i), axis.size, axis.stride, _block(axis))
+    return sums.window_sums(lambda i: item(start + i), axis.size, axis.stride, count)
 
 
 @functools.cache
@@ -117,26 +185,29 @@ def _pixels_in_flight(bits: int) -> int:
 
 
 @functools.cache
-def compiled(what: Form | tuple[int, int, int], bits: int) -> Any:
-    """A C function of `Pointers`: a step of this form, or the products of inputs of this shape."""
+def compiled(what: Form | Products, bits: int, kinds: int, matched: bool) -> Any:
+    """A C function of `Pointers`. `matched` is as for `Code`."""
     # Numba judges a cached function by its name and its own file alone, so the name carries
     # everything else that shapes the code.
-    modules = [__name__, simd.__name__, sums.__name__, Form.__module__]
+    modules = [m.__name__ for m in (simd, sums, schedule, tables, activations, polynomials)]
+    modules += [__name__, Form.__module__]
+    recipe: Any = what
     if isinstance(what, Form) and what.activation:
         modules.append(type(what.activation).__module__)
-    digest = hashlib.sha256(repr((what, bits, SCALARS, *map(_source, modules))).encode())
+        recipe = what._replace(activation=None), what.activation.recipe
+    digest = hashlib.sha256(repr((recipe, bits, kinds, matched, *map(_source, modules))).encode())
     name = f"step_{digest.hexdigest()[:24]}"
-    _RECIPES[name] = what, bits
+    _RECIPES[name] = what, bits, kinds, matched
 
-    def step(source: Any, skip: Any, target: Any, lines: Any, zeros: Any, x: Any, y: Any) -> None:
-        _emit(name, (source, skip, target, lines, zeros, x, y))  # type: ignore[call-arg]
+    def step(maps: Any, lines: Any, zeros: Any, x: Any, y: Any, call: Any) -> None:
+        _emit(name, (maps, lines, zeros, x, y, call))  # type: ignore[call-arg]
 
     step.__qualname__ = name
     pointer = types.CPointer(types.Float(f"float{bits}"))
     return numba.cfunc(types.void(*[pointer] * len(Pointers._fields)), cache=True)(step)
 
 
-_RECIPES: dict[str, tuple[Any, int]] = {}
+_RECIPES: dict[str, tuple[Any, int, int, bool]] = {}
 
 
 @functools.cache
@@ -146,11 +217,13 @@ def _source(module: str) -> str:
 
 @intrinsic(prefer_literal=True)
 def _emit(_: Any, name: Any, pointers: Any) -> Any:
-    what, bits = _RECIPES[name.literal_value]
+    what, *settings = _RECIPES[name.literal_value]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         values = (builder.extract_value(arguments[1], i) for i in range(len(pointers)))
-        emit = emit_step if isinstance(what, Form) else emit_products
-        emit(Code(builder, bits), Pointers(*values), what)
+        emit = (
+            emit_products if isinstance(what, Products) else emit_mix if what.mixes else emit_step
+        )
+        emit(Code(builder, *settings), Pointers(*values), what)  # type: ignore[operator, arg-type]
 
     return types.void(name, pointers), generate

@@ -7,13 +7,15 @@ layout, nor full-width registers, nor a reciprocal root.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from nnkernels.engine.sums import tree_sum
+from nnkernels.networks import polynomials
 
 TILE = 4
 LANES = TILE * TILE
@@ -34,16 +36,27 @@ class Index:
     def __add__(self, other: "Index | int") -> "Index":
         return self._apply("add", other)
 
+    def __sub__(self, other: "Index | int") -> "Index":
+        return self._apply("sub", other)
+
     def __mul__(self, other: int) -> "Index":
         return self._apply("mul", other)
 
     def __mod__(self, other: int) -> "Index":
         return (self._apply("srem", other) + other)._apply("urem", other)
 
-    def if_below(self, bound: int, then: Any, otherwise: Any) -> Any:
+    def clip(self, low: int, high: "Index | int") -> "Index":
+        value = self.value
+        for sign, bound in (("<", _raw(low)), (">", _raw(high))):
+            value = self.builder.select(self.builder.icmp_signed(sign, value, bound), bound, value)
+        return Index(self.builder, value)
+
+    def if_below(self, bound: "Index | int", then: Any, otherwise: Any) -> Any:
         """The LLVM value `then` if 0 <= self < bound, else `otherwise`."""
         inside = self.builder.icmp_unsigned("<", self.value, _raw(bound))
         return self.builder.select(inside, then, otherwise)
+
+    __radd__ = __add__
 
 
 def _raw(index: Index | int) -> Any:
@@ -81,20 +94,45 @@ class Vector:
     __radd__, __rmul__ = __add__, __mul__
 
 
-class Code:
-    """Emits loops, memory accesses and the `ops` that activations use, at one precision."""
+class Accumulator:
+    """A sum that loops add to, kept in `kind`."""
 
-    def __init__(self, builder: Any, bits: int) -> None:
-        self.builder, self.bits = builder, bits
+    def __init__(self, code: "Code", kind: Any) -> None:
+        self.code, self.kind, self.cells = code, kind, []  # type: ignore[var-annotated]
+        for _ in range(code.kinds):
+            self.cells.append(cgutils.alloca_once_value(code.builder, kind([0.0] * LANES)))
+
+    def add(self, term: Vector) -> None:
+        builder, self.cells = self.code.builder, self.cells[: len(term.parts)]
+        for cell, part in zip(self.cells, term.parts, strict=True):
+            builder.store(builder.fadd(builder.load(cell), builder.fpext(part, self.kind)), cell)
+
+    def read(self) -> Vector:
+        builder, kind = self.code.builder, self.code.type
+        return Vector(self.code, [builder.fptrunc(builder.load(cell), kind) for cell in self.cells])
+
+
+class Code:
+    """Emits loops, memory accesses and the `ops` that activations use, at one precision.
+
+    A pixel of a map is `kinds` vectors. If `matched`, the lanes are LANES images, each paired with
+    itself.
+    """
+
+    def __init__(self, builder: Any, bits: int, kinds: int, matched: bool) -> None:
+        self.builder, self.bits, self.kinds, self.matched = builder, bits, kinds, matched
         self.real = ir.FloatType() if bits == 32 else ir.DoubleType()
         self.type = ir.VectorType(self.real, LANES)
-        self.tiny = 1e-37 if bits == 32 else 1e-300
 
     def vector(self, value: Vector | float) -> Vector:
         return value if isinstance(value, Vector) else Vector(self, [self.type([value] * LANES)])
 
-    def join(self, vectors: list[Vector]) -> Vector:
+    def join(self, vectors: Sequence[Vector]) -> Vector:
         return Vector(self, [part for vector in vectors for part in vector.parts])
+
+    def transpose(self, vectors: list[Vector]) -> list[Vector]:
+        """Turns a list of pixels into a list of kinds, or back."""
+        return [Vector(self, list(p)) for p in zip(*(v.parts for v in vectors), strict=True)]
 
     def call(self, name: str, value: Any, flags: tuple[str, ...] = ()) -> Any:
         signature, name = (
@@ -104,9 +142,32 @@ class Code:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, [value], fastmath=flags)
 
-    def maximum(self, a: Vector, b: Vector | float) -> Vector:
+    def if_above(self, a: Any, b: Any, then: Any, otherwise: Any) -> Vector:
         select, compare = self.builder.select, self.builder.fcmp_ordered
-        return a.each(lambda p, q: select(compare(">", p, q), p, q), b)
+        return self.vector(a).each(
+            lambda p, q, r, s: select(compare(">", p, q), r, s), b, then, otherwise
+        )
+
+    def maximum(self, a: Vector, b: Vector | float) -> Vector:
+        return self.if_above(a, b, a, b)
+
+    def minimum(self, a: Vector, b: Vector | float) -> Vector:
+        return self.if_above(b, a, a, b)
+
+    def exp(self, x: Vector) -> Vector:
+        """exp(x) for x <= 0, as 2^k exp(x - k ln 2). It stops short of subnormal products."""
+        builder, words = self.builder, ir.VectorType(ir.IntType(self.bits), LANES)
+        digits, bias, least = (23, 127, -40.0) if self.bits == 32 else (52, 1023, -300.0)
+        magic = 1.5 * 2.0**digits + bias  # Adding it leaves k + bias in the last bits.
+        x = self.maximum(x, least)
+        rounded = x * (1 / math.log(2)) + magic
+        scale = rounded.each(
+            lambda v: builder.bitcast(
+                builder.shl(builder.bitcast(v, words), words([digits] * LANES)), self.type
+            )
+        )
+        rest = x - (rounded - magic) * math.log(2)
+        return polynomials.horner(polynomials.exponential(self.bits, 0.35), rest) * scale
 
     def rsqrt(self, x: Vector) -> Vector:
         """1 / sqrt(x) for normal x > 0, to about the last bit, without the slow divider."""
@@ -130,48 +191,79 @@ class Code:
         e = 1.0 - x * r * r
         return r * e * (e * 0.375 + 0.5) + r
 
-    def at(self, pointer: Any, index: Index | int, width: int = LANES) -> Any:
-        """The address `index` items on, where an item is `width` numbers."""
-        return self.builder.gep(pointer, [_raw(index * width)])
+    def index(self, value: Index | int) -> Index:
+        return Index(self.builder, _raw(value))
 
-    def load(self, pointer: Any, index: Index | int) -> Vector:
-        address = self.builder.bitcast(self.at(pointer, index), self.type.as_pointer())
-        return Vector(self, [self.builder.load(address, align=self.bits // 8)])
+    def integer(self, pointer: Any, index: int) -> Index:
+        """An item of a list of 32-bit integers."""
+        builder = self.builder
+        address = builder.gep(builder.bitcast(pointer, ir.IntType(32).as_pointer()), [_raw(index)])
+        return Index(builder, builder.sext(builder.load(address), _INDEX))
 
-    def store(self, pointer: Any, index: Index | int, vector: Vector) -> None:
-        for k, part in enumerate(vector.parts):
-            address = self.builder.bitcast(self.at(pointer, index + k), self.type.as_pointer())
+    def at(self, pointer: Any, pixel: Index | int) -> Any:
+        """The address of a pixel of a map."""
+        return self.builder.gep(pointer, [_raw(pixel * (LANES * self.kinds))])
+
+    def _addresses(self, pointer: Any, pixel: Index | int) -> list[Any]:
+        first = self.builder.bitcast(self.at(pointer, pixel), self.type.as_pointer())
+        return [self.builder.gep(first, [_raw(kind)]) for kind in range(self.kinds)]
+
+    def load(self, pointer: Any, pixel: Index | int) -> Vector:
+        addresses = self._addresses(pointer, pixel)
+        return Vector(self, [self.builder.load(a, align=self.bits // 8) for a in addresses])
+
+    def store(self, pointer: Any, pixel: Index | int, vector: Vector) -> None:
+        for address, part in zip(self._addresses(pointer, pixel), vector.parts, strict=True):
             self.builder.store(part, address, align=self.bits // 8)
 
-    def outer(self, x: Any, y: Any, index: Index | int) -> Vector:
-        """One entry of the tables of TILE images x, times the same entry of TILE images y."""
-        short, mask = ir.VectorType(self.real, TILE), ir.VectorType(ir.IntType(32), LANES)
-        factors = []
-        for table, side in ((x, 0), (y, 1)):
-            address = self.builder.bitcast(self.at(table, index, TILE), short.as_pointer())
-            values = self.builder.load(address, align=self.bits // 8)
-            lanes = mask([divmod(lane, TILE)[side] for lane in range(LANES)])
-            factors.append(Vector(self, [self.builder.shuffle_vector(values, values, lanes)]))
-        return factors[0] * factors[1]
+    def table(self, pointer: Any, side: int, index: Index | int) -> Vector:
+        """One entry of the tables of the tile's rows (side 0) or columns, spread over its lanes."""
+        builder, width = self.builder, LANES if self.matched else TILE
+        kind, mask = ir.VectorType(self.real, width), ir.VectorType(ir.IntType(32), LANES)
+        address = builder.bitcast(builder.gep(pointer, [_raw(index * width)]), kind.as_pointer())
+        values = builder.load(address, align=self.bits // 8)
+        lanes = mask([k if self.matched else divmod(k, TILE)[side] for k in range(LANES)])
+        return Vector(self, [builder.shuffle_vector(values, values, lanes)])
 
     @contextlib.contextmanager
-    def loop(self, count: int, block: int = 1) -> Iterator[Index]:
-        """Visits the start of each block. A ragged last block overlaps its neighbour."""
-        with cgutils.for_range(self.builder, _INDEX(-(-count // block))) as loop:
-            start = Index(self.builder, loop.index) * block
-            if count % block:
-                start.value = start.if_below(count - block, start.value, _INDEX(count - block))
-            yield start
+    def loop(self, count: Index | int) -> Iterator[Index]:
+        with cgutils.for_range(self.builder, _raw(count)) as loop:
+            yield Index(self.builder, loop.index)
+
+    @contextlib.contextmanager
+    def when(self, value: int, bound: Index) -> Iterator[int]:
+        """One round of a loop, unrolled: it runs if value < bound."""
+        with self.builder.if_then(self.builder.icmp_signed("<", _raw(value), bound.value)):
+            yield value
+
+    def blocks(self, count: Index | int, size: int) -> Iterator[tuple[Index, int]]:
+        """Loops over blocks, giving each one's start and size.
+
+        Of a known count, a ragged last block overlaps its neighbour. Of any other, what is left
+        goes one by one.
+        """
+        if isinstance(count, int):
+            size = min(size, count)
+            with self.loop(-(-count // size)) as i:
+                yield (i * size).clip(0, count - size) if count % size else i * size, size
+            return
+        whole = count._apply("udiv", size)
+        with self.loop(whole) as i:
+            yield i * size, size
+        if size > 1:
+            with self.loop(count - whole * size) as i:
+                yield whole * size + i, 1
+
+    def accumulator(self) -> Accumulator:
+        return Accumulator(self, self.type)
 
     def total(self, count: int, term: Callable[[Any], Vector]) -> Vector:
         """The sum of term(i) for i < count. A long sum accumulates in float64."""
         rounds = count // UNROLL if count > 4 * UNROLL else 0
         terms = [term(i) for i in range(rounds * UNROLL, count)]
         if rounds:
-            builder, wide = self.builder, ir.VectorType(ir.DoubleType(), LANES)
-            cell = cgutils.alloca_once_value(builder, wide([0.0] * LANES))
-            with self.loop(rounds * UNROLL, UNROLL) as i:
-                (part,) = tree_sum([term(i + k) for k in range(UNROLL)]).parts
-                builder.store(builder.fadd(builder.load(cell), builder.fpext(part, wide)), cell)
-            terms.append(Vector(self, [builder.fptrunc(builder.load(cell), self.type)]))
+            wide = Accumulator(self, ir.VectorType(ir.DoubleType(), LANES))
+            with self.loop(rounds) as i:
+                wide.add(tree_sum([term(i * UNROLL + k) for k in range(UNROLL)]))
+            terms.append(wide.read())
         return tree_sum(terms)

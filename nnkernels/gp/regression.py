@@ -21,6 +21,10 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
     Deviations, covariances and draws are of the function itself; add `noise_var_` to a variance
     to get that of a new observation.
 
+    With an `NTK` and no noise, the mean is that of the network trained to the end by gradient
+    descent, but the variance is not. It is the posterior's under a prior T, where the network
+    starts from the NNGP prior K, and it is never smaller. `GradientDescent` gives the network's.
+
     Args:
         kernel: any kernel; by default `RBF()`. Solves run on its device, in float64.
         noise_var: the noise variance, in the targets' units, with or without `normalize_y`.

@@ -30,7 +30,7 @@ class Kernel(ABC):
     __array_ufunc__ = None  # So that a NumPy number times a kernel comes to __rmul__.
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("nnkernels."):
+        if cls.__module__.startswith("nnkernels.") and cls.__name__[0] != "_":
             KERNELS[cls.__name__] = cls
 
     @abstractmethod

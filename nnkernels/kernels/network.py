@@ -1,34 +1,20 @@
-"""The kernel of an infinitely wide network."""
+"""The kernels of an infinitely wide network."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from nnkernels import checks
+from nnkernels import checks, inputs
 from nnkernels.arrays import Array, device_namespace
 from nnkernels.engine import blocks
-from nnkernels.engine.program import lower
+from nnkernels.engine.lowering import lower
 from nnkernels.kernels.base import Elementary
 from nnkernels.networks import parameters
 from nnkernels.networks.layers import Layer
 
 
 @dataclass(repr=False)
-class NNGP(Elementary):
-    """The covariance of a network's output over random weights, as its width grows without limit.
-
-    A named model's arguments are parameters of the kernel, as in `network__depth`. Any other
-    network has `network__var_weight` and `network__var_bias`: each is the largest among the
-    layers, and setting it scales all the layers' together.
-
-    Args:
-        network: a `Sequential`, such as `nk.models.cnn_gp()`.
-        precision: "float32" or "float64", for the recursion through the layers. float32 errs by
-            about 1e-6 at any depth and pixel scale; where it would not, a `PrecisionWarning`
-            says so.
-        device: "cpu", "cuda", or "auto" for a GPU if CuPy finds one.
-        input_shape: (height, width[, channels]), to which flat rows are reshaped.
-    """
-
+class _NetworkKernel(Elementary):
+    _tangent: ClassVar[bool]
     network: Layer
     _: KW_ONLY
     precision: str = "float32"
@@ -43,11 +29,15 @@ class NNGP(Elementary):
         checks.choice("precision", self.precision, ("float32", "float64"))
 
     def _gram(self, x: Array, y: Array | None) -> Array:
-        program = lower(self.network, x.shape[1:])
-        return blocks.gram(program, x, y, self.precision, device_namespace(self.device))
+        return self._matrices(x, y, 1)[0]
+
+    def _matrices(self, x: Array, y: Array | None, kinds: int) -> Array:
+        program, xp = lower(self.network, x.shape[1:], self._tangent), device_namespace(self.device)
+        return blocks.gram(program, x, y, self.precision, xp, kinds)
 
     def _diag(self, x: Array) -> Array:
-        return blocks.diagonal(lower(self.network, x.shape[1:]), x, device_namespace(self.device))
+        program = lower(self.network, x.shape[1:], self._tangent)
+        return blocks.diagonal(program, x, device_namespace(self.device))
 
     def _inner(self, name: str) -> dict[str, Any]:
         return parameters.get(self.network) if name == "network" else {}
@@ -64,3 +54,49 @@ class NNGP(Elementary):
     @classmethod
     def _read(cls, params: dict[str, Any]) -> Self:
         return cls(parameters.restore(params.pop("network")), **params)
+
+
+class NNGP(_NetworkKernel):
+    """The covariance of a network's output over random weights, as its width grows without limit.
+
+    A named model's arguments are parameters of the kernel, as in `network__depth`. Any other
+    network has `network__var_weight` and `network__var_bias`: each is the largest among the
+    layers, and setting it scales all the layers' together.
+
+    Args:
+        network: a `Sequential`, such as `nk.models.cnn_gp()`.
+        precision: "float32" or "float64", for the recursion through the layers. float32 errs by
+            about 1e-6 at any depth and pixel scale; where it would not, a `PrecisionWarning`
+            says so.
+        device: "cpu", "cuda", or "auto" for a GPU if CuPy finds one.
+        input_shape: (height, width[, channels]), to which flat rows are reshaped.
+    """
+
+    _tangent = False
+
+
+class NTK(_NetworkKernel):
+    """The neural tangent kernel: the product of the output's gradients in all weights and biases.
+
+    Those are standard normal, and each layer scales its own (Jacot et al., 2018). The kernel
+    governs how gradient descent trains the infinitely wide network; see `GradientDescent`.
+
+    The arguments and parameters are those of `NNGP`. A kink, as in ReLU, turns a rounding error
+    into its square root, so between nearly identical inputs float32 errs by up to about 1e-3 and
+    float64 by 1e-7. Identical inputs are exact.
+    """
+
+    _tangent = True
+
+    @property
+    def nngp(self) -> NNGP:
+        """The NNGP kernel of the same network."""
+        return NNGP(**self.get_params(deep=False))
+
+    def both(self, x: Any, y: Any = None) -> tuple[Array, Array]:
+        """The NNGP matrix and the NTK matrix, in the time of the NTK alone."""
+        x, y = inputs.batches(x, y, self.input_shape)
+        if x.ndim == 1 or (y is not None and y.ndim == 1):  # An empty list has no input shape.
+            return self(x, y), self(x, y)
+        nngp, ntk = self._matrices(x, y, 2)
+        return nngp, ntk

@@ -1,101 +1,177 @@
-"""Activations. Everything the library knows about one is in its class.
+"""Activations with closed forms. Everything the library knows about one is in its class.
 
 Throughout, u and v are centred, jointly Gaussian inputs of the activation f.
 """
 
-import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
+from nnkernels import checks
 from nnkernels.arrays import Array, namespace
+from nnkernels.networks import polynomials
 from nnkernels.networks.layers import Layer
+from nnkernels.networks.polynomials import horner
+
+Planes = Callable[[int], Sequence[Any]]  # Gives each image's value of one of its `factors`.
+EPSILON = {32: 2.0**-23, 64: 2.0**-52}
+TINY = {32: 1e-37, 64: 1e-300}
 
 
 @dataclass(frozen=True)
 class Nonlinearity(Layer, ABC):
-    """Base class of activations: K' = E[f(u) f(v)].
+    """Base class of activations: K' = E[f(u) f(v)], and for the NTK, T' = T E[f'(u) f'(v)].
 
-    `moment` is the textbook formula, which the reference executor uses. The CPU and CUDA
-    executors use the same quantity split in two: `factors`, the part that depends on one image,
-    and `fast_moment`, the part that depends on a pair.
+    `moment` and `derivative` are the textbook formulas, which the reference executor uses. The CPU
+    and CUDA executors use the same quantities split in two: `factors`, the part that depends on
+    one image, and `fast_moments`, the part that depends on a pair.
     """
 
-    planes = 1  # How many arrays `factors` returns.
+    @property
+    def planes(self) -> int:
+        """How many `factors` there are."""
+        return 1
+
+    @property
+    def recipe(self) -> str:
+        """All that the generated code depends on."""
+        return repr(self)
 
     @abstractmethod
     def pointwise(self, u: Array) -> Array:
-        """f(u), for finite networks."""
+        """f(u), for finite networks. Channels are on the last axis."""
 
     @abstractmethod
     def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
         """E[f(u) f(v)], from the covariance and the two variances."""
 
     @abstractmethod
+    def derivative(self, cov: Array, var1: Array, var2: Array) -> Array:
+        """E[f'(u) f'(v)], which is also the derivative of `moment` in `cov`."""
+
     def variance(self, var: Array) -> Array:
         """E[f(u)^2]."""
+        return self.moment(var, var, var)
 
-    @abstractmethod
-    def slope(self, var: Array) -> Array:
+    def steepness(self, var: Array) -> Array:
         """E[f'(u)^2]: how much f magnifies an error in the covariance at correlation 1."""
+        return self.derivative(var, var, var)
+
+    def shortfall(self, var: Array) -> Array | float:
+        """The error of the formulas above, as a share of `variance`."""
+        return 0.0
 
     @abstractmethod
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> list[Array]:
-        """One image's share of `fast_moment`'s arguments.
+    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+        """One image's share of `fast_moments`: `planes` arrays shaped as `var`.
 
         Args:
             var: the variance of u at each pixel.
             to_input: 1 / s, where s^2 is the image's largest `var`.
-            to_output: 1 / t, where t^2 is `variance(s^2)`.
+            to_output: 1 / t, where t^2 is its largest `variance(var)`.
         """
 
     @abstractmethod
-    def fast_moment(self, ops: Any, cov: Any, *products: Any) -> Any:
-        """`moment` / (t1 t2), from cov / (s1 s2) and the products of two images' `factors`.
+    def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
+        """`moment` / (t1 t2) as a function of cov / (s1 s2), and that function's derivative.
 
-        Runs once, on symbols, to generate code. It may use +, -, *, `abs`, `ops.maximum`,
-        `ops.rsqrt`, `ops.tiny` (a small positive number) and `ops.bits` (32 or 64).
+        Runs once, on symbols, to generate code; the compiler drops an unused derivative. It may
+        use +, -, *, `abs`, `ops.maximum`, `ops.minimum`, `ops.rsqrt`, `ops.exp` (of x <= 0),
+        `ops.if_above(a, b, then, otherwise)` and `ops.bits` (32 or 64).
         """
 
 
+def product(planes: Planes, index: int) -> Any:
+    first, second = planes(index)
+    return first * second
+
+
+def inverse(values: Array) -> Array:
+    """1 / values, and 0 for 0."""
+    return 1 / namespace(values).where(values > 0, values, math.inf)
+
+
+def correlation(cov: Array, var1: Array, var2: Array) -> tuple[Array, Array]:
+    """The correlation, or 0 if there is none, and the product of the deviations."""
+    xp = namespace(cov)
+    a = xp.sqrt(var1) * xp.sqrt(var2)  # var1 * var2 would overflow at half the depth.
+    return xp.clip(cov / xp.where(a > 0, a, 1), -1, 1), a
+
+
+class _Kinked(Nonlinearity):
+    """u above zero and `slope` u below, which is slope u + (1 - slope) max(u, 0)."""
+
+    slope: float
+
+    def pointwise(self, u: Array) -> Array:
+        return np.where(u > 0, u, self.slope * u)
+
+    def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
+        xp, (cos, a) = namespace(cov), correlation(cov, var1, var2)
+        angle = xp.arccos(cos)
+        relu = a * ((xp.sin(angle) + (math.pi - angle) * cos) / (2 * math.pi))
+        return (1 - self.slope) ** 2 * relu + self.slope * cov
+
+    def derivative(self, cov: Array, var1: Array, var2: Array) -> Array:
+        angle = namespace(cov).arccos(correlation(cov, var1, var2)[0])
+        return (1 - self.slope) ** 2 * (0.5 - angle / (2 * math.pi)) + self.slope
+
+    def variance(self, var: Array) -> Array:
+        return var * ((1 + self.slope**2) / 2)
+
+    def steepness(self, var: Array) -> Array:
+        return namespace(var).full_like(var, (1 + self.slope**2) / 2)
+
+    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+        return [namespace(var).sqrt(var) * to_input]
+
+    def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
+        # With t = 1 - |correlation|, twice ReLU's moment is max(cov, 0) + a t^1.5 p(t), and p is
+        # smooth. One reciprocal root gives sqrt(t), so there is no division and no arccos.
+        a = product(planes, 0)
+        gap = ops.maximum(a - abs(cov), 0.0)
+        root = gap * ops.rsqrt(gap * a + TINY[ops.bits])
+        t = root * root
+        moment = gap * root * horner(polynomials.arc_excess(ops.bits), t) + ops.maximum(cov, 0.0)
+        # The root would turn the rounding error of equal patches into its square root.
+        angle = ops.if_above(t, 4 * EPSILON[ops.bits], root, 0.0)
+        angle = angle * horner(polynomials.arccos(ops.bits), t)
+        derivative = ops.if_above(cov, 0.0, 1.0 - angle, angle)
+        if not self.slope:
+            return moment, derivative
+        linear = 2 * self.slope / (1 + self.slope**2)
+        return moment * (1 - linear) + cov * linear, derivative * (1 - linear) + linear
+
+
 @dataclass(frozen=True)
-class Relu(Nonlinearity):
+class Relu(_Kinked):
     """max(u, 0). With a = sqrt(var1 var2) and cos t = K / a (Cho and Saul, 2009):
 
     K' = a (sin t + (pi - t) cos t) / (2 pi), and 0 where a = 0.
     """
 
-    def pointwise(self, u: Array) -> Array:
-        return np.maximum(u, 0)
+    slope: ClassVar[float] = 0.0  # type: ignore[misc]
 
-    def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
-        xp = namespace(cov)
-        a = xp.sqrt(var1) * xp.sqrt(var2)  # var1 * var2 would overflow at half the depth.
-        cos = xp.clip(cov / xp.where(a > 0, a, 1), -1, 1)
-        angle = xp.arccos(cos)
-        return a * ((xp.sin(angle) + (math.pi - angle) * cos) / (2 * math.pi))
 
-    def variance(self, var: Array) -> Array:
-        return var * 0.5
+@dataclass(frozen=True)
+class LeakyRelu(_Kinked):
+    """u above zero and `slope` u below: K' = (1 - slope)^2 (`Relu`'s K') + slope K."""
 
-    def slope(self, var: Array) -> Array:
-        return namespace(var).full_like(var, 0.5)
+    slope: float = 0.01
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> list[Array]:
-        return [namespace(var).sqrt(var) * to_input]
+    def __post_init__(self) -> None:
+        self._set(slope=checks.signed("The slope of LeakyRelu", self.slope))
 
-    def fast_moment(self, ops: Any, cov: Any, *products: Any) -> Any:
-        # With t = 1 - |correlation|, twice the moment is max(cov, 0) + a t^1.5 p(t), and p is
-        # smooth. One reciprocal root gives sqrt(t), so there is no division and no arccos.
-        (a,) = products
-        gap = ops.maximum(a - abs(cov), 0.0)
-        root = gap * ops.rsqrt(gap * a + ops.tiny)
-        smooth = _horner(_relu_polynomial(ops.bits), root * root)
-        return gap * root * smooth + ops.maximum(cov, 0.0)
+
+@dataclass(frozen=True)
+class Abs(_Kinked):
+    """|u|, which is `LeakyRelu(-1)`."""
+
+    slope: ClassVar[float] = -1.0  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -113,53 +189,145 @@ class Erf(Nonlinearity):
         return erf(u)
 
     def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
-        xp = namespace(cov)
-        sine = cov / (xp.sqrt(var1 + 0.5) * xp.sqrt(var2 + 0.5))
-        return 2 / math.pi * xp.arcsin(xp.clip(sine, -1, 1))
+        return 2 / math.pi * namespace(cov).arcsin(correlation(cov, var1 + 0.5, var2 + 0.5)[0])
+
+    def derivative(self, cov: Array, var1: Array, var2: Array) -> Array:
+        _, cosine, a = _widened(cov, var1, var2, 0.5)
+        return 2 / math.pi / (a * cosine)
 
     def variance(self, var: Array) -> Array:
         xp = namespace(var)
         return 2 / math.pi * xp.arctan2(var, xp.sqrt(var + 0.25))
 
-    def slope(self, var: Array) -> Array:
+    def steepness(self, var: Array) -> Array:
         return 2 / math.pi / namespace(var).sqrt(var + 0.25)
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> list[Array]:
-        xp = namespace(var)
-        factor = 1 / (xp.sqrt(var + 0.5) * xp.where(to_input > 0, to_input, 1))
+    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+        factor = inverse(to_input) / namespace(var).sqrt(var + 0.5)
         return [factor, factor * to_output]
 
-    def fast_moment(self, ops: Any, cov: Any, *products: Any) -> Any:
-        # arcsin(z) / z is smooth in sqrt(1 - |z|). The leading z is taken in the output's unit,
-        # so a tiny z keeps its digits.
-        to_sine, to_output = products
-        gap = ops.maximum(1.0 - abs(cov * to_sine), ops.tiny)
-        return cov * to_output * _horner(_erf_polynomial(ops.bits), gap * ops.rsqrt(gap) - 0.5)
+    def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
+        # arcsin's leading z is taken in the output's unit, so a tiny z keeps its digits.
+        to_output = product(planes, 1)
+        gap = ops.maximum(1.0 - abs(cov * product(planes, 0)), TINY[ops.bits])
+        secant = ops.rsqrt(ops.maximum(gap * (2.0 - gap), EPSILON[ops.bits]))
+        return cov * to_output * _arcsin_ratio(ops, gap), to_output * secant * (2 / math.pi)
 
 
-def _horner(coefficients: list[float], x: Any) -> Any:
-    if len(coefficients) > 8:  # Even and odd terms apart: two short chains run side by side.
-        square = x * x
-        return _horner(coefficients[1::2], square) * x + _horner(coefficients[::2], square)
-    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+def _widened(cov: Array, var1: Array, var2: Array, extra: float) -> tuple[Array, Array, Array]:
+    """z = cov / a, sqrt(1 - z^2) and a = sqrt((var1 + extra) (var2 + extra))."""
+    xp, (z, a) = namespace(cov), correlation(cov, var1 + extra, var2 + extra)
+    first, second = extra / (var1 + extra), extra / (var2 + extra)
+    least = first + second - first * second  # Its value at correlation 1, free of cancellation.
+    return z, xp.sqrt(xp.maximum((1 - z) * (1 + z), least)), a
 
 
-_NODES = (chebyshev.chebpts1(200) + 1) / 2
+def _arcsin_ratio(ops: Any, gap: Any) -> Any:
+    """2 arcsin(z) / (pi z), from gap = 1 - |z|. It is smooth in the root of that."""
+    return horner(polynomials.arcsin(ops.bits), gap * ops.rsqrt(gap) - 0.5)
 
 
-def _fit(x: Array, y: Array, terms: int, weight: Array | None = None) -> list[float]:
-    fitted = chebyshev.Chebyshev.fit(x, y, terms - 1, w=weight)
-    return [float(c) for c in fitted.convert(kind=np.polynomial.Polynomial).coef]
+@dataclass(frozen=True)
+class Gelu(Nonlinearity):
+    """u Phi(u), with the normal distribution function Phi (Tsuchida et al., 2021).
+
+    With a^2 = (1 + var1) (1 + var2), z = K / a and r = sqrt(1 - z^2):
+
+    K' = K / 4 + (K arcsin z + z^2 / (a r) + var1 var2 r / a) / (2 pi).
+    """
+
+    planes = 4
+
+    def pointwise(self, u: Array) -> Array:
+        from scipy.special import ndtr
+
+        return u * ndtr(u)
+
+    def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
+        z, r, a = _widened(cov, var1, var2, 1.0)
+        rest = cov * namespace(cov).arctan2(z, r) + z * z / (a * r) + var1 / a * var2 * r
+        return cov / 4 + rest / (2 * math.pi)
+
+    def derivative(self, cov: Array, var1: Array, var2: Array) -> Array:
+        z, r, a = _widened(cov, var1, var2, 1.0)
+        rest = (3 + var1 + var2 + (z / r) ** 2) / a / a * z / r
+        return 1 / 4 + (namespace(cov).arctan2(z, r) + rest) / (2 * math.pi)
+
+    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+        unit, shrink = inverse(to_input), 1 / (1 + var)
+        root = namespace(var).sqrt(shrink)
+        return [unit * root, var * root * to_output, shrink, unit * to_output + 0 * var]
+
+    def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
+        to_sine, peak, shrink, ratio = (product(planes, i) for i in range(4))
+        z = cov * to_sine
+        gap = ops.maximum(1.0 - abs(z), EPSILON[ops.bits] / 2)
+        square = gap * (2.0 - gap)
+        secant = ops.rsqrt(square)
+        tangent, level = z * secant * (0.5 / math.pi), z * _arcsin_ratio(ops, gap) * 0.25 + 0.25
+        moment = ratio * cov * (tangent * shrink + level) + peak * square * secant * (0.5 / math.pi)
+        rest = shrink * (secant * secant + 1.0) + 1.0
+        return moment, ratio * (tangent * rest + level) - tangent * peak * to_sine
 
 
-@functools.cache
-def _relu_polynomial(bits: int) -> list[float]:
-    angle, weight = 2 * np.arcsin(np.sqrt(_NODES / 2)), _NODES**1.5
-    excess = (np.sin(angle) - angle * (1 - _NODES)) / np.pi
-    return _fit(_NODES, excess / weight, {32: 5, 64: 13}[bits], weight)
+@dataclass(frozen=True)
+class Sin(Nonlinearity):
+    """sin u: K' = exp(-(var1 + var2) / 2) sinh K."""
+
+    planes = 4
+
+    def pointwise(self, u: Array) -> Array:
+        return np.sin(u)
+
+    def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
+        return self.derivative(cov, var1, var2) * namespace(cov).tanh(cov)
+
+    def derivative(self, cov: Array, var1: Array, var2: Array) -> Array:
+        xp, mean = namespace(cov), var1 / 2 + var2 / 2
+        return sum(xp.exp(xp.minimum(c - mean, 0)) for c in (cov, -cov)) / 2
+
+    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+        unit = inverse(to_input)
+        return [var / 2, *(v + 0 * var for v in (unit, to_output, unit * to_output))]
+
+    def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
+        (first, second), true = planes(0), cov * product(planes, 1)
+        mean = first + second
+        up, down = (ops.exp(ops.minimum(c - mean, 0.0)) for c in (true, true * -1.0))
+        derivative = (up + down) * product(planes, 3) * 0.5
+        square = true * true  # Near zero, the difference of the exponentials has no digits.
+        small = cov * derivative * horner(polynomials.tanh(ops.bits), square)
+        return ops.if_above(square, 0.25, (up - down) * product(planes, 2) * 0.5, small), derivative
 
 
-@functools.cache
-def _erf_polynomial(bits: int) -> list[float]:
-    sine, cosine = (1 - _NODES) * (1 + _NODES), _NODES * np.sqrt(2 - _NODES**2)
-    return _fit(_NODES - 0.5, 2 / np.pi * np.arctan2(sine, cosine) / sine, {32: 12, 64: 26}[bits])
+@dataclass(frozen=True)
+class NormalizedExp(Nonlinearity):
+    """s exp(u / s - 1), where s is u's deviation over the channels (Shankar et al., 2020).
+
+    It keeps variances as they are. With a = sqrt(var1 var2), K' = a exp(K / a - 1).
+    """
+
+    planes = 2
+
+    def pointwise(self, u: Array) -> Array:
+        s = np.sqrt((u * u).mean(-1, keepdims=True))
+        return s * np.exp(u * inverse(s) - 1)
+
+    def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
+        rho, a = correlation(cov, var1, var2)
+        return a * namespace(cov).exp(rho - 1)
+
+    def derivative(self, cov: Array, var1: Array, var2: Array) -> Array:
+        return namespace(cov).exp(correlation(cov, var1, var2)[0] - 1)
+
+    def variance(self, var: Array) -> Array:
+        return var
+
+    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+        deviation = namespace(var).sqrt(var) * to_input
+        return [deviation, inverse(deviation)]
+
+    def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
+        rho = ops.maximum(ops.minimum(cov * product(planes, 1), 1.0), -1.0)
+        derivative = horner([c / math.e for c in polynomials.exponential(ops.bits, 1.0)], rho)
+        return derivative * product(planes, 0), derivative

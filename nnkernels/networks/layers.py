@@ -1,6 +1,8 @@
 """Layers of infinite width, each defined by what it does to a covariance K between two inputs.
 
 At the input, K holds one number per pixel: the mean over channels of the two pixels' product.
+Pooling also needs K between different pixels. The neural tangent kernel T starts at 0 and follows
+K through every layer, and each `Dense` and `Conv` then adds its K' to it.
 """
 
 import reprlib
@@ -68,21 +70,77 @@ class Conv(Layer):
 
     def __post_init__(self) -> None:
         self._check_variances()
-        for name in ("size", "stride"):
-            value, label = getattr(self, name), f"The {name} of Conv"
-            parse = _pair if isinstance(value, list | tuple) else checks.whole
-            self._set(**{name: parse(label, value, 1)})
-        padding: Any = self.padding
-        label = "The padding of Conv"
-        if not isinstance(padding, list | tuple):
-            checks.choice(f"{label}, unless (before, after),", padding, PADDINGS)
-        elif len(padding) == 2 and all(isinstance(axis, list | tuple) for axis in padding):
-            self._set(padding=tuple(_pair(label, axis, 0) for axis in padding))
-        else:
-            self._set(padding=_pair(label, padding, 0))
+        _check_window(self)
 
 
+@dataclass(frozen=True)
+class _Pool(Layer):
+    size: int | Pair
+    _: KW_ONLY
+    stride: int | Pair | None = None
+    padding: str | Pair | tuple[Pair, Pair] = "valid"
+
+    def __post_init__(self) -> None:
+        self._set(stride=self.size if self.stride is None else self.stride)
+        _check_window(self)
+
+
+@dataclass(frozen=True)
+class AvgPool(_Pool):
+    """Average pooling, exactly: K' is the mean of K over all pairs of pixels of two windows.
+
+    The layers before it must then relate different pixels, which costs more: a few times for a
+    small pool with no other after it, and as many times as there are pixels for `GlobalAvgPool`.
+
+    Args:
+        size: the window's side, or (height, width).
+        stride: the step, by default `size`. A smaller one overlaps the windows.
+        padding: as for `Conv`. "valid" rounds the output's size down. "same" rounds it up, to
+            ceil(n / stride), and the padded zeros count in the mean.
+    """
+
+
+@dataclass(frozen=True)
+class SamePixelPool(_Pool):
+    """The "pooling" of Fu, Hu and Yu: K' is the mean of K over matching pixels of two windows.
+
+    It is cheap, but it is not the kernel of a network that pools. It is that of a strided
+    convolution with random weights, `Conv(size, stride=size)`, which the NTK takes as untrained.
+    The arguments are those of `AvgPool`.
+    """
+
+
+@dataclass(frozen=True)
+class GlobalAvgPool(Layer):
+    """Turns an image into a vector, the mean of its pixels: K' is K's mean over all pixel pairs."""
+
+
+@dataclass(frozen=True)
+class LayerNorm(Layer):
+    """Divides each input by its root mean square over pixels and channels. It has no parameters.
+
+    K' = K / sqrt(s1 s2), where s is 1e-12 plus the variance averaged over pixels. It subtracts no
+    mean: after a `Dense` or `Conv` that mean is zero, and this is the usual layer normalisation.
+    """
+
+
+Window = Conv | AvgPool | SamePixelPool
 PADDINGS = ("same", "valid", "circular")
+
+
+def _check_window(layer: Any) -> None:
+    kind = type(layer).__name__
+    for name in ("size", "stride"):
+        value = getattr(layer, name)
+        parse = _pair if isinstance(value, list | tuple) else checks.whole
+        layer._set(**{name: parse(f"The {name} of {kind}", value, 1)})
+    padding, label = layer.padding, f"The padding of {kind}"
+    if not isinstance(padding, list | tuple):
+        checks.choice(f"{label}, unless (before, after),", padding, PADDINGS)
+    elif len(padding) == 2 and all(isinstance(axis, list | tuple) for axis in padding):
+        layer._set(padding=tuple(_pair(label, axis, 0) for axis in padding))
+    else:
+        layer._set(padding=_pair(label, padding, 0))
 
 
 def _pair(name: str, value: Sequence[Any], least: int) -> Pair:

@@ -10,9 +10,19 @@ from typing import Any, ParamSpec
 
 from nnkernels import checks
 from nnkernels.networks.activations import Relu
-from nnkernels.networks.layers import Conv, Dense, Flatten, Layer, Pair, Sequential, Sum
+from nnkernels.networks.layers import (
+    AvgPool,
+    Conv,
+    Dense,
+    Flatten,
+    GlobalAvgPool,
+    Layer,
+    Pair,
+    Sequential,
+    Sum,
+)
 
-__all__ = ["cnn_gp", "convnet", "densenet", "mlp", "res_cnn_gp", "resnet"]
+__all__ = ["cnn_gp", "convnet", "densenet", "mlp", "myrtle", "res_cnn_gp", "resnet"]
 
 _Arguments = ParamSpec("_Arguments")
 _RELU = Relu()
@@ -136,6 +146,25 @@ def densenet(
     identity skip. It concatenates nothing; use `Concat` for a network that does.
     """
     return _three_stages(depth, var_weight, var_bias, activation, first_skip=False)
+
+
+@_named
+def myrtle(
+    depth: int = 10, *, var_weight: float = 2.0, var_bias: float = 0.0, activation: Layer = _RELU
+) -> Sequential:
+    """The Myrtle networks of Shankar et al. (2020), with exact pooling. `depth` is 5, 7 or 10.
+
+    Three stages of 3 x 3 Conv and activation, with `AvgPool(2)` between them, then `GlobalAvgPool`
+    and Dense. The stages have 2, 1 and 1 convolutions at depth 5, two each at 7, and three each at
+    10. Their most accurate kernels take `activation=nk.NormalizedExp()`, and `nk.ZCA` first.
+    """
+    stages = {5: (2, 1, 1), 7: (2, 2, 2), 10: (3, 3, 3)}
+    if checks.whole("depth", depth) not in stages:
+        raise ValueError(f"depth must be 5, 7 or 10, but is {depth}.")
+    unit = [Conv(3, var_weight=var_weight, var_bias=var_bias), activation]
+    first, second, third = (unit * count for count in stages[depth])
+    head = [GlobalAvgPool(), Dense(var_weight, var_bias)]
+    return Sequential(first, AvgPool(2), second, AvgPool(2), third, head)
 
 
 def _three_stages(

@@ -8,7 +8,7 @@ import numpy as np
 from nnkernels import checks
 from nnkernels.networks.layers import Layer, Sequential
 from nnkernels.networks.models import MODELS, Model
-from nnkernels.networks.spec import from_spec, to_spec
+from nnkernels.networks.spec import as_dictionaries, from_spec, to_spec
 
 VARIANCES = ("var_weight", "var_bias")
 
@@ -17,7 +17,7 @@ def get(network: Layer) -> dict[str, Any]:
     """A named model's arguments, or else the largest of each variance."""
     if isinstance(network, Model):
         return dict(network.arguments)
-    layers = list(_weighted(to_spec(network)))
+    layers = list(_weighted(as_dictionaries(network)))
     return {name: max((layer[name] for layer in layers), default=0.0) for name in VARIANCES}
 
 
@@ -25,7 +25,7 @@ def change(network: Layer, changes: dict[str, Any]) -> Layer:
     """The network with new parameters. The layers' variances keep their ratios."""
     if isinstance(network, Model):
         return MODELS[network.name](**network.arguments | changes)
-    spec, old = to_spec(network), get(network)
+    spec, old = as_dictionaries(network), get(network)
     for name, value in changes.items():
         new = checks.real(checks.choice("A network's parameter", name, VARIANCES), value)
         for layer in _weighted(spec):

@@ -6,32 +6,62 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nnkernels.networks import activations, layers
+from nnkernels.networks import activations, layers, numerical
 from nnkernels.networks.layers import Layer, Sequential
 
 LAYERS = {
     name: kind
-    for module in (layers, activations)
+    for module in (layers, activations, numerical)
     for name, kind in vars(module).items()
     if isinstance(kind, type)
     and issubclass(kind, Layer)
     and kind not in (Layer, Sequential, activations.Nonlinearity)
+    and not name.startswith("_")
 }
+IMPOSSIBLE = {
+    "maxpool": "the mean product of two maxima of correlated Gaussians has no closed form, and is "
+    "an integral over both whole windows. Use AvgPool or a strided Conv",
+    "softmax": "over infinitely many channels, each of its outputs is 0. Leave it out: "
+    "GPClassifier's predict_proba turns the outputs into probabilities",
+    "batchnorm": "it makes an output depend on the rest of the batch, so no kernel of two inputs "
+    "describes it. Use LayerNorm, and Standardizer for the inputs",
+}
+
+
+def impossible(name: str) -> str | None:
+    """Why there is no such layer, if `name` is a well-known one that has no kernel."""
+    plain = name.lower().replace("_", "")
+    reasons = (reason for word, reason in IMPOSSIBLE.items() if word in plain)
+    return next((f"There is no {name} layer: {reason}." for reason in reasons), None)
 
 
 def to_spec(network: Layer) -> list[dict[str, Any]]:
     """A network as a list with one dictionary per layer. `from_spec` inverts it."""
+    return as_dictionaries(network, portable=True)
+
+
+def as_dictionaries(network: Layer, portable: bool = False) -> list[dict[str, Any]]:
+    """As `to_spec`, but keeping an `Activation`'s function unless `portable`."""
     return [
         {"layer": type(layer).__name__}
-        | {name: _plain(value) for name, value in vars(layer).items() if value is not None}
+        | {
+            name: _plain(value, portable)
+            for name, value in vars(layer).items()
+            if value is not None
+        }
         for layer in Sequential(network).layers
     ]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, portable: bool) -> Any:
     if isinstance(value, Sequential):
-        return to_spec(value)
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+        return as_dictionaries(value, portable)
+    if portable and callable(value):
+        raise TypeError(
+            "Activation holds your own function, so it cannot be saved or made a spec. Use a "
+            "built-in activation, or build the network again in code."
+        )
+    return [_plain(item, portable) for item in value] if isinstance(value, tuple) else value
 
 
 def from_spec(spec: Sequence[Mapping[str, Any]]) -> Sequential:
@@ -58,6 +88,8 @@ def _read_layer(entry: Any, where: str, seen: Iterator[int]) -> Layer:
         )
     arguments = dict(entry)
     name = arguments.pop("layer")
+    if reason := impossible(name):
+        raise ValueError(f"{where}: {reason}")
     if name not in LAYERS:
         raise ValueError(f"{where}: unknown layer {name!r}. Choose from {', '.join(LAYERS)}.")
     known = [field.name for field in dataclasses.fields(LAYERS[name])]

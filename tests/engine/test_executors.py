@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nnkernels as nk
-from nnkernels.engine import cpu_steps, cuda, cuda_source, reference
-from nnkernels.engine.program import lower
+from nnkernels.engine import cpu_steps, cuda, reference
+from nnkernels.engine.lowering import lower
 from nnkernels.engine.sums import window_sums
 from tests.support.networks import by_definition, random_case
 from tests.support.shared import need
@@ -74,7 +74,7 @@ def test_a_million_features_keep_their_digits():
 def test_reference_runs_on_cupy(cupy):
     network, x, y = random_case(0)
     found = reference.gram(lower(network, x.shape[1:]), cupy.asarray(x), cupy.asarray(y))
-    np.testing.assert_allclose(found.get(), by_definition(network, x, y), rtol=1e-10)
+    np.testing.assert_allclose(found.get()[0], by_definition(network, x, y), rtol=1e-10)
 
 
 def test_small_launches_match_one(cupy, monkeypatch):
@@ -95,7 +95,7 @@ def test_new_variances_and_depths_compile_nothing():
     compiled = cpu_steps.compiled.cache_info().misses
     nk.NNGP(second, device="cpu")(x)
     assert cpu_steps.compiled.cache_info().misses == compiled
-    texts = {cuda_source.generate(lower(net, (6, 6, 1)), 32).text for net in (first, second)}
+    texts = {cuda.generate(lower(net, (6, 6, 1)), 32).text for net in (first, second)}
     assert len(texts) == 1
 
 
@@ -104,7 +104,7 @@ def test_cuda_compiles_for_a_recent_card(bits):
     from tests.support import host
 
     need(host.cupy, "CuPy and NVRTC")
-    source = cuda_source.generate(lower(nk.models.cnn_gp(), (28, 28, 1)), bits)
+    source = cuda.generate(lower(nk.models.cnn_gp(), (28, 28, 1)), bits)
     assert host.compile_with_nvrtc(source.text, 90).startswith(b"\x7fELF")
 
 

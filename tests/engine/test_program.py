@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import nnkernels as nk
-from nnkernels.engine.program import lower
+from nnkernels.engine.lowering import lower
+from nnkernels.engine.schedule import schedule
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,8 @@ def test_an_impossible_network_is_refused_with_its_cause(layers, message):
 def test_a_residual_layer_is_one_step_and_depth_needs_no_more_maps():
     program = lower(nk.models.res_cnn_gp(50), (28, 28, 1))
     assert len(program.steps) == 51
-    assert (max(program.slots()), max(program.slots(in_place=False))) == (0, 1)
+    assert max(program.slots()) == 0
+    assert schedule(program).memory == 2 * 28 * 28
 
 
 def test_a_filter_as_large_as_the_image_is_flatten_and_dense():

@@ -89,3 +89,39 @@ def test_pixels_too_faint_for_float32_are_warned_of(by_reference):
 def test_only_identical_images_count_as_identical():
     x = (np.arange(512)[:, None] >> np.arange(9) & 1) * 2.0 - 1  # All have the same variance.
     np.testing.assert_allclose(nk.NNGP(nk.Dense())(x), x @ x.T / 9, atol=1e-6)
+
+
+def test_the_ntk_of_growing_weights_stays_accurate_in_float32(device):
+    network = nk.Sequential(*([nk.Dense(k * k), nk.Relu()] for k in range(1, 16)))
+    x = np.random.default_rng(0).normal(size=(6, 10))
+    single, double = (
+        nk.NTK(network, precision=p, device=device)(x) for p in ("float32", "float64")
+    )
+    np.testing.assert_allclose(single, double, rtol=1e-5)
+
+
+def test_the_ntk_of_a_repeated_image_or_a_shared_background_is_accurate(
+    device, digits, by_reference
+):
+    network, x = nk.models.convnet(20, var_bias=0.1), digits[[0, 1, 2, 0]]
+    found = nk.NTK(network, device=device)(x, x.copy())
+    np.testing.assert_allclose(found, by_reference(network, x, x, tangent=True)[1], rtol=1e-3)
+    assert found[0, 3] == found[0, 0]
+
+
+def test_an_ntk_far_above_the_nngp_stays_in_range(by_reference):
+    network = nk.models.mlp(60, var_weight=100, activation=nk.Erf())
+    x = np.random.default_rng(0).normal(size=(3, 5))
+    with pytest.warns(nk.PrecisionWarning):
+        found = nk.NTK(network)(x)
+    expected = by_reference(network, x, x, tangent=True)[1]
+    assert expected.max() > 1e40
+    np.testing.assert_allclose(found / expected.max(), expected / expected.max(), atol=1e-6)
+    np.testing.assert_allclose(nk.NTK(network, precision="float64")(x), expected, rtol=1e-6)
+
+
+def test_a_steep_activation_asks_for_float64_sooner_in_the_ntk():
+    network, x = nk.Sequential(nk.Dense(1e5), nk.Erf()), np.eye(2)
+    nk.NNGP(network)(x)
+    with pytest.warns(nk.PrecisionWarning):
+        nk.NTK(network)(x)

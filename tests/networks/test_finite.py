@@ -19,14 +19,30 @@ LAYERS = {
     "Sum": [nk.Dense(), nk.Sum([], [nk.Relu(), nk.Conv(2)]), nk.Relu()],
     "Sum on pixels": [nk.Sum([], nk.Conv(3))],
     "Concat": [nk.Concat([], nk.Concat(UNIT, nk.Dense(3.0)), weights=[1, 3]), UNIT],
+    "AvgPool": [UNIT, nk.AvgPool(2), nk.Dense(), nk.Relu()],
+    "AvgPool overlapping": [nk.Conv(2), nk.AvgPool(3, stride=2, padding="same"), nk.Relu()],
+    "GlobalAvgPool": [UNIT, nk.Sum(nk.GlobalAvgPool(), [nk.Flatten(), nk.Dense(0.1)])],
+    "SamePixelPool": [nk.Conv(2), nk.SamePixelPool(2, padding="same"), nk.Relu()],
+    "LayerNorm": [nk.Conv(2, var_weight=9.0), nk.LayerNorm(), nk.Erf()],
 }
+ACTIVATIONS = [nk.LeakyRelu(-0.4), nk.Abs(), nk.Gelu(), nk.Sin(), nk.NormalizedExp()]
+ACTIVATIONS += [nk.Tanh(), nk.Sigmoid(), nk.Elu(), nk.Activation(lambda u: np.logaddexp(u, 0))]
+LAYERS |= {type(f).__name__: [nk.Flatten(), nk.Dense(2.0, 0.5), f] for f in ACTIVATIONS}
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_wide_networks_have_the_kernel_as_their_covariance(name):
+def test_wide_networks_have_the_ntk_as_their_gradients_product(name, by_reference):
+    network = nk.Sequential(LAYERS[name], HEAD)
+    mean, error = nk.finite.tangent(network, X, width=101, n_draws=60)
+    exact = by_reference(network, X, X, tangent=True)[1]
+    assert (abs(mean - exact) < 4 * error).all() and error.max() < 0.05 * exact.max()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_wide_networks_have_the_kernel_as_their_covariance(name, by_reference):
     network = nk.Sequential(LAYERS[name], HEAD)
     mean, error = nk.finite.covariance(network, X, width=65, n_draws=250)
-    exact = nk.NNGP(network, precision="float64")(X)
+    exact = by_reference(network, X, X)
     assert (abs(mean - exact) < 4 * error).all() and error.max() < 0.025 * exact.max()
 
 

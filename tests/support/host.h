@@ -3,12 +3,13 @@
 // a shuffled order, so a missing barrier shows as a wrong result.
 #include <algorithm>
 #include <cmath>
+#include <csetjmp>
 #include <functional>
 #include <numeric>
 #include <random>
 #include <ucontext.h>
 #include <vector>
-using std::fabs, std::fmax, std::min;
+using std::exp, std::fabs, std::fmax, std::fmin, std::min;
 
 #define __global__
 #define __device__
@@ -18,12 +19,22 @@ using std::fabs, std::fmax, std::min;
 
 struct Index { unsigned x; };
 static Index threadIdx, blockIdx, gridDim;
-static ucontext_t scheduler, contexts[1024];
+static ucontext_t contexts[1024];
+static jmp_buf scheduler, paused[1024];  // swapcontext would make a system call at each barrier.
+static bool started[1024];
 static std::function<void()> body;
 static unsigned running;
 
 template <class T> T rsqrt(T x) { return 1 / std::sqrt(x); }
-inline void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+inline void __syncthreads() { if (!_setjmp(paused[threadIdx.x])) _longjmp(scheduler, 1); }
+
+inline void resume(unsigned t) {
+    threadIdx.x = t;
+    if (_setjmp(scheduler)) return;
+    if (started[t]) _longjmp(paused[t], 1);
+    started[t] = true;
+    setcontext(&contexts[t]);
+}
 
 // Returns 1 if some threads of a block finish while others wait at a barrier.
 inline int launch(unsigned blocks, unsigned threads, std::function<void()> kernel) {
@@ -36,13 +47,13 @@ inline int launch(unsigned blocks, unsigned threads, std::function<void()> kerne
         for (unsigned t : turns) {
             getcontext(&contexts[t]);
             contexts[t].uc_stack = {stacks[t], 0, sizeof stacks[t]};
-            contexts[t].uc_link = &scheduler;
-            makecontext(&contexts[t], [] { body(); running--; }, 0);
+            started[t] = false;
+            makecontext(&contexts[t], [] { body(); running--; _longjmp(scheduler, 1); }, 0);
         }
         for (running = threads; running;) {
             if (running != threads) return 1;
             std::shuffle(turns.begin(), turns.end(), random);
-            for (unsigned t : turns) threadIdx.x = t, swapcontext(&scheduler, &contexts[t]);
+            for (unsigned t : turns) resume(t);
         }
     }
     return 0;

@@ -117,7 +117,9 @@ class RawKernel:
         with tempfile.TemporaryDirectory() as folder:
             header, library = Path(__file__).with_name("host.h"), f"{folder}/kernel.so"
             command = ["g++", "-std=c++17", "-shared", "-fPIC", "-include", header, "-o", library]
-            subprocess.run([*command, "-xc++", "-"], input=source, text=True, check=True)
+            subprocess.run(
+                [*command, "-U_FORTIFY_SOURCE", "-xc++", "-"], input=source, text=True, check=True
+            )
             self.run = ctypes.CDLL(library).run
 
     def __call__(self, grid, block, arguments):

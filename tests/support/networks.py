@@ -44,6 +44,47 @@ def random_case(seed):
     return nk.Sequential(first, activation(), body, head), x, y
 
 
+def random_pooled_case(seed):
+    """As `random_case`, but smaller, with pools in and between branches and every closed form."""
+    random = np.random.default_rng(seed)
+
+    def pair(low, high):
+        return tuple(random.integers(low, high, 2).tolist())
+
+    def pick(*options):
+        return options[random.integers(len(options))]
+
+    def conv(stride, padding=None):
+        variances = {"var_weight": random.uniform(0.5, 2), "var_bias": pick(0, 0.3)}
+        padding = padding or pick("same", "same", "circular")
+        return nk.Conv(pair(1, 4), stride=stride, padding=padding, **variances)
+
+    def activation():
+        kinks = nk.Relu(), nk.LeakyRelu(0.3), nk.Abs()
+        return pick(*kinks, nk.Erf(), nk.Gelu(), nk.Sin(), nk.NormalizedExp())
+
+    def unit(stride):
+        pool = pick(nk.AvgPool, nk.AvgPool, nk.SamePixelPool)
+        pool = pool(pair(1, 4), stride=stride, padding=pick("same", "same", "circular"))
+        one = (1, 1)
+        return pick(
+            [pool],
+            [conv(stride), activation()],
+            [conv(one), pool, activation()],
+            [conv(one), nk.LayerNorm(), activation(), pool],
+        )
+
+    stride = pair(1, 3)
+    first = conv(pick((1, 1), pair(1, 3)), pick("valid", pair(0, 3), (pair(0, 5), pair(0, 3))))
+    body = pick(nk.Sum, nk.Concat)(unit(stride), [unit((1, 1)), unit(stride)])
+    ends = [nk.GlobalAvgPool()], [nk.AvgPool(2, stride=pick(1, 2), padding="same"), nk.Flatten()]
+    end = pick(*ends, [nk.Sum(*ends)])
+    head = [nk.Dense(1.5, 0.1), activation(), nk.Dense()]
+    x, y = np.split(random.standard_normal((8, *pair(3, 8), random.integers(1, 3))), [5])
+    x[1], y[0], y[2], x[4] = 0, x[2], -x[0], x[3]
+    return nk.Sequential(first, activation(), body, nk.Sum([], unit((1, 1))), end, head), x, y
+
+
 def by_definition(network, x, y):
     """The kernel between (n, height, width, channels) batches, sharing no code with the library."""
     z = np.concatenate([x, y])
@@ -54,17 +95,13 @@ def by_definition(network, x, y):
 def _apply(spec, K):
     for layer in spec:
         var = np.einsum("hwnn->hwn", K)
-        u, v = var[..., None], var[..., None, :]
         match layer["layer"]:
             case "Dense":
                 K = layer["var_bias"] + layer["var_weight"] * K
             case "Conv":
                 K = layer["var_bias"] + layer["var_weight"] * _window_mean(layer, K)
-            case "Relu":
-                root = np.sqrt(np.maximum(u * v - K * K, 0))
-                K = (root + np.arctan2(root, -K) * K) / (2 * np.pi)
-            case "Erf":
-                K = 2 / np.pi * np.arcsin(2 * K / np.sqrt((1 + 2 * u) * (1 + 2 * v)))
+            case "Relu" | "Erf":
+                K = _moments(layer, K, var[..., None], var[..., None, :])[0]
             case "Flatten":
                 K = K.mean((0, 1), keepdims=True)
             case "Sum":
@@ -75,7 +112,76 @@ def _apply(spec, K):
     return K
 
 
+def with_all_pixel_pairs(network, x, y):
+    """The NNGP and the NTK, from the covariance of every pixel of every image with every other."""
+    z = np.concatenate([x, y]).transpose(1, 2, 0, 3)
+    K = np.einsum("hwnc,ijmc->hwnijm", z, z) / z.shape[3]
+    return _apply_to_all(nk.to_spec(network), np.stack([K, 0 * K]))[
+        :, 0, 0, : len(x), 0, 0, len(x) :
+    ]
+
+
+def _apply_to_all(spec, both):
+    def transform(A, B):
+        return np.einsum("abhw,cdij,khwnijm->kabncdm", A, B, both, optimize=True)
+
+    for layer in spec:
+        name, (height, width) = layer["layer"], both.shape[1:3]
+        var = np.einsum("hwnhwn->hwn", both[0])
+        if name in ("Conv", "SamePixelPool", "AvgPool"):  # Each tap is a matrix that moves pixels.
+            pixels = np.eye(height * width).reshape(height, width, height, width)
+            taps = _taps(layer, pixels)
+            taps = [np.mean(taps, 0)] if name == "AvgPool" else taps
+            both = np.mean([transform(A, A) for A in taps], 0)
+        if name in ("Conv", "Dense"):
+            K = layer["var_bias"] + layer["var_weight"] * both[0]
+            both = np.stack([K, K + layer["var_weight"] * both[1]])
+        elif name == "GlobalAvgPool":
+            both = both.mean((1, 2, 4, 5), keepdims=True)
+        elif name == "Flatten":
+            both = np.einsum("khwnhwm->knm", both)[:, None, None, :, None, None] / (height * width)
+        elif name == "LayerNorm":
+            root = np.sqrt(1e-12 + var.mean((0, 1)))
+            both = both / root / root[:, None, None, None]
+        elif name in ("Sum", "Concat"):
+            parts = [_apply_to_all(branch, both) for branch in layer["branches"]]
+            both = sum(parts) / (len(parts) if name == "Concat" else 1)
+        elif "Pool" not in name:
+            K, derivative = _moments(layer, both[0], var[..., None, None, None], var)
+            both = np.stack([K, both[1] * derivative])
+    return both
+
+
+def _moments(layer, K, u, v):
+    """E[f f] and E[f' f']."""
+    match layer["layer"]:
+        case "Relu" | "LeakyRelu" | "Abs":
+            a = {"Relu": 0, "Abs": -1}.get(layer["layer"], layer.get("slope"))
+            root = np.sqrt(np.maximum(u * v - K * K, 0))
+            same = np.arctan2(root, -K) / (2 * np.pi)  # The chance that both are positive.
+            derivative = (1 + a * a) * same + 2 * a * (0.5 - same)
+            return derivative * K + (1 - a) ** 2 * root / (2 * np.pi), derivative
+        case "Erf":
+            A = (1 + 2 * u) * (1 + 2 * v)
+            return 2 / np.pi * np.arcsin(2 * K / np.sqrt(A)), 4 / np.pi / np.sqrt(A - 4 * K * K)
+        case "Sin":
+            return np.exp(-(u + v) / 2) * np.array([np.sinh(K), np.cosh(K)])
+        case "NormalizedExp":
+            derivative = np.exp(K / np.sqrt(u * v + 1e-300) - 1)
+            return np.sqrt(u * v) * derivative, derivative
+        case "Gelu":
+            A, c = (1 + u) * (1 + v), K + 1e-30j  # A complex step gives the derivative.
+            rest = (c * c + u * v * (A - c * c)) / (A * np.sqrt(A - c * c))
+            moment = c / 4 + (rest + c * np.arcsin(c / np.sqrt(A))) / (2 * np.pi)
+            return moment.real, moment.imag * 1e30
+
+
 def _window_mean(layer, K):
+    return np.mean(_taps(layer, K), 0)
+
+
+def _taps(layer, K):
+    """For each tap, what it sees along K's first two axes at each output."""
     size, stride = (np.broadcast_to(layer[name], 2) for name in ("size", "stride"))
     padding, shape = layer["padding"], np.array(K.shape[:2])
     if padding in ("same", "circular"):
@@ -84,7 +190,6 @@ def _window_mean(layer, K):
     else:
         pads = np.broadcast_to(0 if padding == "valid" else padding, (2, 2))
     K = np.pad(K, [*pads, (0, 0), (0, 0)], "wrap" if padding == "circular" else "constant")
-    out = np.empty((*((K.shape[:2] - size) // stride + 1), *K.shape[2:]))
-    for i, j in itertools.product(*map(range, out.shape[:2])):
-        out[i, j] = K[i * stride[0] :, j * stride[1] :][: size[0], : size[1]].mean((0, 1))
-    return out
+    rows, columns = (K.shape[:2] - size) // stride + 1
+    taps = itertools.product(*map(range, size))
+    return [K[i :: stride[0], j :: stride[1]][:rows, :columns] for i, j in taps]

@@ -1,0 +1,180 @@
+"""Activations with no closed form, through the Hermite series of hermite.py."""
+
+import functools
+import itertools
+import reprlib
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from nnkernels import checks
+from nnkernels.arrays import Array, namespace
+from nnkernels.networks import hermite
+from nnkernels.networks.activations import Nonlinearity, Planes, correlation, inverse, product
+
+
+class _Numerical(Nonlinearity):
+    terms: ClassVar[int] = 8
+
+    @property
+    def series(self) -> hermite.Series:
+        return _expand(self)
+
+    @property
+    def planes(self) -> int:
+        return 1 + len(self.series.powers)
+
+    @property
+    def recipe(self) -> str:
+        return repr(self.series.powers)
+
+    def _locate(self, var: Array) -> tuple[Array, Array, Array]:
+        """The table's row below each variance, the share of the next row, and the size."""
+        xp, log_size = namespace(var), namespace(var).asarray(self.series.log_size)
+        place = (xp.log(xp.clip(var, 1e-300, 1e308)) / 2 + hermite.REACH) / hermite.STEP
+        row = xp.clip(xp.nan_to_num(place), 0, len(log_size) - 2).astype(int)
+        below = log_size[row]
+        size = xp.exp(below + (place - row) * (log_size[row + 1] - below)) * (var > 0)
+        return row, xp.clip(place - row, 0, 1), size
+
+    def _coefficients(self, var: Array) -> Array:
+        """The weighted coefficients, on a new last axis."""
+        shape, (row, share, size) = namespace(var).asarray(self.series.shape), self._locate(var)
+        values = shape[row] * (size * (1 - share))[..., None]
+        values += shape[row + 1] * (size * share)[..., None]
+        values[..., 0] += self.series.at_zero
+        return values
+
+    def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
+        rho, terms = correlation(cov, var1, var2)[0], self._terms(var1, var2)
+        return sum(term * rho**k for k, term in terms)
+
+    def derivative(self, cov: Array, var1: Array, var2: Array) -> Array:
+        (rho, a), terms = correlation(cov, var1, var2), self._terms(var1, var2)
+        return sum(k * term * rho ** (k - 1) for k, term in terms if k) * inverse(a)
+
+    def _terms(self, var1: Array, var2: Array) -> Any:
+        first, second = self._coefficients(var1), self._coefficients(var2)
+        return ((k, first[..., j] * second[..., j]) for j, k in enumerate(self.series.powers))
+
+    def variance(self, var: Array) -> Array:
+        return (self._coefficients(var) ** 2).sum(-1)
+
+    def steepness(self, var: Array) -> Array:
+        powers = namespace(var).asarray(self.series.powers, float)
+        return self._coefficients(var) ** 2 @ powers * inverse(var)
+
+    def shortfall(self, var: Array) -> Array:
+        return namespace(var).asarray(self.series.error)[self._locate(var)[0] + 1]
+
+    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+        xp, values = namespace(var), self._coefficients(var) * to_output[..., None]
+        return [*xp.moveaxis(values, -1, 0), inverse(xp.sqrt(var) * to_input)]
+
+    def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
+        # Term k = 2m + 1 or 2m + 2 is summed with (rho^2)^m, and gets its other factors at the end.
+        powers, floor = self.series.powers, 1e-15  # Smaller numbers would turn subnormal.
+        to_rho = product(planes, len(powers))
+        rho = ops.maximum(ops.minimum(cov * to_rho, 1.0), -1.0)
+        square = leap = ops.maximum(rho * rho, floor)
+        sums, slopes, power, reached, length = [0.0, 0.0], [0.0, 0.0], 1.0, 0, 1
+        for m, group in itertools.groupby(powers[1:], lambda k: (k - 1) // 2):
+            if m - reached > length:
+                leap, length = ops.maximum(leap * leap, floor), 2 * length
+            if m:
+                power, reached = ops.maximum(leap * power, floor), m
+            for k in group:
+                term = product(planes, powers.index(k))
+                sums[k % 2] = term * power + sums[k % 2]
+                slopes[k % 2] = term * power * float(k) + slopes[k % 2]
+        moment = square * sums[0] + rho * sums[1] + product(planes, 0)
+        return moment, (rho * slopes[0] + slopes[1]) * to_rho
+
+
+@functools.lru_cache(8)
+def _expand(layer: _Numerical) -> hermite.Series:
+    return hermite.expand(layer.pointwise, layer.terms)
+
+
+@dataclass(frozen=True)
+class Tanh(_Numerical):
+    """tanh u, computed as `Activation` is."""
+
+    def pointwise(self, u: Array) -> Array:
+        return np.tanh(u)
+
+
+@dataclass(frozen=True)
+class Sigmoid(_Numerical):
+    """1 / (1 + exp(-u)), computed as `Activation` is."""
+
+    def pointwise(self, u: Array) -> Array:
+        return (1 + np.tanh(u / 2)) / 2
+
+
+@dataclass(frozen=True)
+class Elu(_Numerical):
+    """u above zero and `alpha` (exp(u) - 1) below, computed as `Activation` is."""
+
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(alpha=checks.real("The alpha of Elu", self.alpha))
+
+    def pointwise(self, u: Array) -> Array:
+        return np.maximum(u, 0) + self.alpha * np.expm1(np.minimum(u, 0))
+
+
+@dataclass(frozen=True)
+class Activation(_Numerical):
+    """Any function of one number, through its Hermite series: `Activation(scipy.special.erf)`.
+
+    For a function that bends only near zero, as tanh, ELU and softplus do, K' is within 1e-6 of
+    the variance of f(u), at either precision, while u's variance is at most 1,000. The error is
+    estimated for your function and inputs, and a `PrecisionWarning` tells of any above 1e-4.
+
+    A kernel that holds your function cannot be saved.
+
+    Args:
+        function: takes a NumPy array, or else one float. Its derivative is not needed.
+        terms: how many terms of the series are taken one by one, up to 256. The rest are summed
+            by a quadrature. Raise it for a function that oscillates, or bends far from zero.
+    """
+
+    function: Callable[[Any], Any]
+    _: KW_ONLY
+    terms: int = 8  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(
+                f"Activation takes a Python function, such as np.tanh, not "
+                f"{reprlib.repr(self.function)}. A spec can name only the built-in activations."
+            )
+        self._set(terms=checks.whole("terms", self.terms, 8))
+        if self.terms > 256:
+            raise ValueError(f"terms must be at most 256, but is {self.terms}.")
+        probe = np.array([-2.0, -0.3, 0.5, 1.0, 3.0])
+        with np.errstate(all="ignore"):
+            together, apart = self.pointwise(probe), [self.pointwise(u) for u in probe[:, None]]
+        if not np.isfinite(together).all():
+            raise ValueError(f"At {probe}, the function gives {together}. It must be finite.")
+        if not np.allclose(together, np.concatenate(apart)):
+            raise ValueError(
+                "The function must act on each number alone, and the same way each time. Softmax "
+                "and the like have no such kernel; nk.LayerNorm() normalises."
+            )
+
+    def __hash__(self) -> int:
+        return hash((id(self.function), self.terms))  # Not every callable can be hashed.
+
+    def pointwise(self, u: Array) -> Array:
+        try:
+            values = np.asarray(self.function(u.flatten()))
+        except (TypeError, ValueError):  # It takes one number, as math.tanh does.
+            values = np.array([self.function(v) for v in u.ravel().tolist()])
+        if values.size != u.size or values.dtype.kind not in "biuf":
+            raise ValueError("The function must give one real number for each that it takes.")
+        return values.astype(float).reshape(u.shape)
