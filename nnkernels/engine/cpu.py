@@ -15,12 +15,12 @@ from numba.extending import intrinsic
 
 from nnkernels.arrays import Array, move
 from nnkernels.engine import cpu_steps
-from nnkernels.engine.program import SAME_PIXEL, Form, Program
+from nnkernels.engine.program import FEW_PLANES, SAME_PIXEL, Form, Program
 from nnkernels.engine.schedule import schedule
 from nnkernels.engine.simd import LANES, TILE
 from nnkernels.engine.tables import Place, Tables, starts, tabulate
 
-CHUNK_PIXELS = 50_000  # Pixels tabulated at once: their float64 maps stay in cache.
+CHUNK_PIXELS = 150_000  # Pixels tabulated at once. With fewer, threads queue for Python's lock.
 TASK_PIXELS = 3e7  # Pixel updates per task: hundredths of a second, so Ctrl-C is prompt.
 SCRATCH_BYTES = 2**29  # For all threads together. Fewer run if their stored maps would pass it.
 
@@ -80,6 +80,8 @@ class CpuExecutor:
     def __init__(self, program: Program, precision: str) -> None:
         self.program, self.precision, self.length = program, precision, starts(program)[-1]
         self.speed *= numba.get_num_threads()
+        if program.planes > FEW_PLANES:  # Such tables are slow to make, and few fit a block.
+            self.table_bytes *= 2
 
     @functools.cached_property
     def _pairs(self) -> _Machine:
@@ -198,7 +200,7 @@ def _call(_: Any, address: Any, pointers: Any) -> Any:
 
 
 @numba.njit(nogil=True, cache=True)
-def _calls(plan: Array, calls: Array, maps: int, x: int, y: int) -> None:
+def _calls(plan: Array, calls: Array, maps: Any, x: Any, y: Any) -> None:
     for c in range(len(calls)):
         k, row = calls[c, 0], np.int64(calls.ctypes.data) + c * calls.strides[0]
         pointers = maps, maps + plan[k, 2], maps + plan[k, 3], x + plan[k, 1], y + plan[k, 1], row

@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from nnkernels.engine import schedule, simd, sums, tables
-from nnkernels.engine.program import Axis, Form
+from nnkernels.engine.program import FEW_PLANES, Axis, Form
 from nnkernels.engine.simd import Code, Index, Vector
 from nnkernels.engine.tables import SCALARS
 from nnkernels.networks import activations, polynomials
@@ -111,10 +111,14 @@ def emit_step(code: Code, p: Pointers, form: Form) -> None:
     call = _Call(code, p, form.sliced)
     down, across = schedule.window(form, call.field)
     count, pitch = SCALARS * code.kinds, form.across.outputs
+    streams = form.planes > FEW_PLANES  # Such tables overflow the caches.
     scalars = [code.table(p.x, 0, i) * code.table(p.y, 1, i) for i in range(count)]
 
     def finish(values: list[Vector], places: list[Index]) -> None:
         def planes(k: int) -> Any:
+            for table, corner in zip(p[3:5], call.corners, strict=True) if streams else ():
+                ahead = (places[0] + corner + 2 * BLOCK) * form.planes
+                code.prefetch(table, ahead + (count + k * len(places)))
             sides = zip(*(call.table(i, form.planes, count + k) for i in places), strict=True)
             return [code.join(side) for side in sides]
 
@@ -147,7 +151,10 @@ def emit_step(code: Code, p: Pointers, form: Form) -> None:
     lines = [code.at(p.lines, k * span) for k in range(_block(form.down))]
     left = 0 if circular else min(across.before, span)
     right = code.index(span if circular else across.inputs + left).clip(0, span)
-    for start, stop in ((0, left), (right, code.index(across.span).clip(0, span))):
+    for start, stop in (
+        (code.index(0), code.index(left)),
+        (right, code.index(across.span).clip(0, span)),
+    ):
         with code.loop(stop - start) as i:
             for line in lines:
                 code.store(line, i + start, code.join([code.vector(0.0)] * code.kinds))
@@ -224,6 +231,6 @@ def _emit(_: Any, name: Any, pointers: Any) -> Any:
         emit = (
             emit_products if isinstance(what, Products) else emit_mix if what.mixes else emit_step
         )
-        emit(Code(builder, *settings), Pointers(*values), what)  # type: ignore[operator, arg-type]
+        emit(Code(builder, *settings), Pointers(*values), what)  # type: ignore[arg-type]
 
     return types.void(name, pointers), generate

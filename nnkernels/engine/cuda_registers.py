@@ -11,11 +11,11 @@ import numpy as np
 
 from nnkernels.arrays import Array
 from nnkernels.engine.cuda_source import SHARED_BYTES, Code, Source, Symbol, assemble
-from nnkernels.engine.program import Axis, Form, Program, Step
+from nnkernels.engine.program import FEW_PLANES, Axis, Form, Program, Step
 from nnkernels.engine.sums import window_sums
 from nnkernels.engine.tables import SCALARS, finish, starts
 
-SIDE, PLANES = 64, 4  # The most that registers hold.
+SIDE = 64  # The most that registers hold.
 THREADS = 384
 
 BODY = """{
@@ -48,8 +48,8 @@ BODY = """{
 
 
 def suits(program: Program) -> bool:
-    planes = max((step.form.planes for step in program.steps), default=0)
-    return not program.pooled and max(map(max, program.shapes)) <= SIDE and planes <= PLANES
+    small = max(map(max, program.shapes)) <= SIDE and program.planes <= FEW_PLANES
+    return small and not program.pooled
 
 
 def generate(program: Program, bits: int) -> Source:

@@ -16,6 +16,7 @@ from nnkernels.networks.activations import Nonlinearity
 
 Offsets = tuple[frozenset[int], frozenset[int]]  # A map's slices: down, by across.
 SAME_PIXEL: Offsets = (frozenset([0]), frozenset([0]))
+FEW_PLANES = 4  # The most that an activation with a closed form has.
 
 
 class Axis(NamedTuple):
@@ -119,6 +120,10 @@ class Program:
     def shapes(self) -> list[tuple[int, int]]:
         """The height and width of each map."""
         return [self.shape[:2], *(step.form.shape for step in self.steps)]
+
+    @property
+    def planes(self) -> int:
+        return max((step.form.planes for step in self.steps), default=0)
 
     @property
     def breadth(self) -> int:

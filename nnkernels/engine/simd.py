@@ -98,7 +98,7 @@ class Accumulator:
     """A sum that loops add to, kept in `kind`."""
 
     def __init__(self, code: "Code", kind: Any) -> None:
-        self.code, self.kind, self.cells = code, kind, []  # type: ignore[var-annotated]
+        self.code, self.kind, self.cells = code, kind, []
         for _ in range(code.kinds):
             self.cells.append(cgutils.alloca_once_value(code.builder, kind([0.0] * LANES)))
 
@@ -224,6 +224,14 @@ class Code:
         values = builder.load(address, align=self.bits // 8)
         lanes = mask([k if self.matched else divmod(k, TILE)[side] for k in range(LANES)])
         return Vector(self, [builder.shuffle_vector(values, values, lanes)])
+
+    def prefetch(self, pointer: Any, index: Index) -> None:
+        """Asks for an entry of a table ahead of its use. It may lie past the table's end."""
+        builder, byte, word = self.builder, ir.IntType(8).as_pointer(), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        address = builder.gep(pointer, [_raw(index * (LANES if self.matched else TILE))])
+        builder.call(function, [builder.bitcast(address, byte), word(0), word(3), word(1)])
 
     @contextlib.contextmanager
     def loop(self, count: Index | int) -> Iterator[Index]:

@@ -112,7 +112,7 @@ def tabulate(
     kinds = xp.asarray([1.0, 0.0][: program.kinds])[:, None]
     variance = (pixels * pixels).mean(0) * kinds[:, :, None, None]
     maps = {0: _Map(variance, unit * kinds, xp.full(n, float(info.eps)))}
-    doubts, mixes = xp.zeros((2, n)), []
+    doubts, mixes = xp.zeros((2, n)), list[int]()
 
     for i, step in enumerate(program.steps, 1):
         if sweep and i > 1 and step.sweep > program.steps[i - 2].sweep:
@@ -182,8 +182,9 @@ def _fill(
             raise OverflowError(f"{name}, {f} is not finite for its inputs. Use smaller variances.")
         to_output, steepness = inverse(unit[0]), f.steepness(top)
         planes = part[SCALARS * len(peak) :].reshape(*form.shape, form.planes, -1)
-        for k, factor in enumerate(f.factors(before, to_input, to_output)):
-            xp.clip(factor, -cap, cap, out=planes[:, :, k])
+        for factor in f.factors(before, to_input, to_output, part.dtype):
+            factor = factor.swapaxes(2, 3) if factor.ndim > 3 else factor.clip(0, cap)[:, :, None]
+            planes[:, :, : factor.shape[2]], planes = factor, planes[:, :, factor.shape[2] :]
         if tangent:
             near = f.derivative(top * (1 - error - eps).clip(0), top, top)
             loss = abs(steepness - near) * inverse(steepness) * (top > 0)

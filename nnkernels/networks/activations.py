@@ -66,13 +66,16 @@ class Nonlinearity(Layer, ABC):
         return 0.0
 
     @abstractmethod
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+    def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
         """One image's share of `fast_moments`: `planes` arrays shaped as `var`.
+
+        Several that are at most 1 may come as one array, along an extra last axis.
 
         Args:
             var: the variance of u at each pixel.
             to_input: 1 / s, where s^2 is the image's largest `var`.
             to_output: 1 / t, where t^2 is its largest `variance(var)`.
+            dtype: what they will be rounded to.
         """
 
     @abstractmethod
@@ -126,7 +129,7 @@ class _Kinked(Nonlinearity):
     def steepness(self, var: Array) -> Array:
         return namespace(var).full_like(var, (1 + self.slope**2) / 2)
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+    def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
         return [namespace(var).sqrt(var) * to_input]
 
     def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
@@ -202,7 +205,7 @@ class Erf(Nonlinearity):
     def steepness(self, var: Array) -> Array:
         return 2 / math.pi / namespace(var).sqrt(var + 0.25)
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+    def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
         factor = inverse(to_input) / namespace(var).sqrt(var + 0.5)
         return [factor, factor * to_output]
 
@@ -253,7 +256,7 @@ class Gelu(Nonlinearity):
         rest = (3 + var1 + var2 + (z / r) ** 2) / a / a * z / r
         return 1 / 4 + (namespace(cov).arctan2(z, r) + rest) / (2 * math.pi)
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+    def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
         unit, shrink = inverse(to_input), 1 / (1 + var)
         root = namespace(var).sqrt(shrink)
         return [unit * root, var * root * to_output, shrink, unit * to_output + 0 * var]
@@ -286,7 +289,7 @@ class Sin(Nonlinearity):
         xp, mean = namespace(cov), var1 / 2 + var2 / 2
         return sum(xp.exp(xp.minimum(c - mean, 0)) for c in (cov, -cov)) / 2
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+    def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
         unit = inverse(to_input)
         return [var / 2, *(v + 0 * var for v in (unit, to_output, unit * to_output))]
 
@@ -323,7 +326,7 @@ class NormalizedExp(Nonlinearity):
     def variance(self, var: Array) -> Array:
         return var
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
+    def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
         deviation = namespace(var).sqrt(var) * to_input
         return [deviation, inverse(deviation)]
 

@@ -213,7 +213,11 @@ def _windows(conv: Window, h: Array) -> Array:
     if h.ndim != 4:
         name = type(conv).__name__
         raise ValueError(f"{name} needs images, but its input is flat rows. Give input_shape.")
-    size, stride, sides = np.resize(conv.size, 2), np.resize(conv.stride, 2), np.array(h.shape[1:3])
+    size, stride, sides = (
+        np.resize(conv.size, 2),
+        np.resize(conv.stride or 1, 2),
+        np.array(h.shape[1:3]),
+    )
     if conv.padding in ("same", "circular"):
         total = np.maximum((sides - 1) // stride * stride + size - sides, 0)
         pads = np.stack([total // 2, total - total // 2], axis=1)

@@ -28,7 +28,9 @@ class Series(NamedTuple):
     at_zero: float
     log_size: Array  # This and the rest have one row per log s.
     shape: Array
+    single: Array  # `shape` in float32.
     error: Array  # As a share of E[f^2]; infinite where f is not finite.
+    squares: Array  # Sums over k > 0, plain and times k, of a row times itself and the next.
 
 
 def rule(terms: int) -> tuple[list[int], Array]:
@@ -83,9 +85,14 @@ def expand(f: Callable[[Array], Array], terms: int) -> Series:
     fine = np.arange(round(2 * REACH / STEP) + 1) * STEP - REACH
     table = np.column_stack([np.log(size), mean / size, shape])
     table = make_interp_spline(coarse, table, k=5)(fine)
-    shape = np.where(abs(table[:, 1:]) > 1e-9, table[:, 1:], 0.0)  # Subnormal products are slow.
+    shape = np.ascontiguousarray(table[:, 1:])
+    shape[abs(shape) < 1e-9] = 0  # Subnormal products are slow.
     error = np.interp(fine, coarse, np.where(usable, error, math.inf))
-    return Series((0, *powers.tolist()), at_zero, table[:, 0].copy(), shape, error)
+    pairs = shape[:, 1:] * np.stack([shape, np.roll(shape, -1, 0)])[:, :, 1:]
+    squares, log_size = np.stack([pairs.sum(2), pairs @ powers]), table[:, 0].copy()
+    return Series(
+        (0, *powers.tolist()), at_zero, log_size, shape, shape.astype("f4"), error, squares
+    )
 
 
 def _half_line() -> tuple[Array, Array]:

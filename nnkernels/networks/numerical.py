@@ -34,18 +34,30 @@ class _Numerical(Nonlinearity):
         """The table's row below each variance, the share of the next row, and the size."""
         xp, log_size = namespace(var), namespace(var).asarray(self.series.log_size)
         place = (xp.log(xp.clip(var, 1e-300, 1e308)) / 2 + hermite.REACH) / hermite.STEP
-        row = xp.clip(xp.nan_to_num(place), 0, len(log_size) - 2).astype(int)
+        row = place.astype(int).clip(0, len(log_size) - 2)
         below = log_size[row]
         size = xp.exp(below + (place - row) * (log_size[row + 1] - below)) * (var > 0)
         return row, xp.clip(place - row, 0, 1), size
 
-    def _coefficients(self, var: Array) -> Array:
-        """The weighted coefficients, on a new last axis."""
-        shape, (row, share, size) = namespace(var).asarray(self.series.shape), self._locate(var)
-        values = shape[row] * (size * (1 - share))[..., None]
-        values += shape[row + 1] * (size * share)[..., None]
-        values[..., 0] += self.series.at_zero
+    def _coefficients(self, var: Array, unit: Any = 1.0, dtype: Any = float) -> Array:
+        """The weighted coefficients times `unit`, on a new last axis."""
+        xp, (row, share, size) = namespace(var), self._locate(var)
+        shape = xp.asarray(self.series.shape if dtype == float else self.series.single)
+        values, above = shape.take(row, 0), shape.take(row + 1, 0)
+        values *= (size * unit * (1 - share)).astype(dtype)[..., None]
+        above *= (size * unit * share).astype(dtype)[..., None]
+        values += above
+        values[..., 0] += self.series.at_zero * unit
         return values
+
+    def _squares(self, var: Array, kind: int) -> Array:
+        """The sum of the squared `_coefficients`, each times its power if `kind` is 1."""
+        xp, (row, t, size) = namespace(var), self._locate(var)
+        own, mixed = xp.asarray(self.series.squares[kind])
+        total = (1 - t) ** 2 * own[row] + 2 * t * (1 - t) * mixed[row] + t * t * own[row + 1]
+        first = xp.asarray(self.series.shape[:, 0])
+        mean = self.series.at_zero + size * ((1 - t) * first[row] + t * first[row + 1])
+        return total * size * size + (1 - kind) * mean * mean
 
     def moment(self, cov: Array, var1: Array, var2: Array) -> Array:
         rho, terms = correlation(cov, var1, var2)[0], self._terms(var1, var2)
@@ -60,18 +72,17 @@ class _Numerical(Nonlinearity):
         return ((k, first[..., j] * second[..., j]) for j, k in enumerate(self.series.powers))
 
     def variance(self, var: Array) -> Array:
-        return (self._coefficients(var) ** 2).sum(-1)
+        return self._squares(var, 0)
 
     def steepness(self, var: Array) -> Array:
-        powers = namespace(var).asarray(self.series.powers, float)
-        return self._coefficients(var) ** 2 @ powers * inverse(var)
+        return self._squares(var, 1) * inverse(var)
 
     def shortfall(self, var: Array) -> Array:
         return namespace(var).asarray(self.series.error)[self._locate(var)[0] + 1]
 
-    def factors(self, var: Array, to_input: Array, to_output: Array) -> Any:
-        xp, values = namespace(var), self._coefficients(var) * to_output[..., None]
-        return [*xp.moveaxis(values, -1, 0), inverse(xp.sqrt(var) * to_input)]
+    def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
+        to_rho = inverse(namespace(var).sqrt(var) * to_input)
+        return [self._coefficients(var, to_output, dtype), to_rho]
 
     def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
         # Term k = 2m + 1 or 2m + 2 is summed with (rho^2)^m, and gets its other factors at the end.

@@ -93,7 +93,7 @@ def test_the_fast_formulas_reach_their_precision(layer, var, bits, tolerance):
     ops.rsqrt, ops.if_above = (lambda x: x**-0.5), lambda a, b, c, d: np.where(a > b, c, d)
     rho, var = np.linspace(-1, 1, 2001), np.array([var])
     unit = layer.variance(var)
-    factors = layer.factors(var, var**-0.5, unit**-0.5)
+    factors = np.concatenate(layer.factors(var, var**-0.5, unit**-0.5, float), axis=None)
     moment, derivative = layer.fast_moments(ops, rho, lambda k: (factors[k], factors[k]))
     assert abs(moment - layer.moment(rho * var, var, var) / unit).max() < tolerance
     error = abs(derivative * unit / var - layer.derivative(rho * var, var, var))

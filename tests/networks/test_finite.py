@@ -33,7 +33,8 @@ LAYERS |= {type(f).__name__: [nk.Flatten(), nk.Dense(2.0, 0.5), f] for f in ACTI
 @pytest.mark.parametrize("name", LAYERS)
 def test_wide_networks_have_the_ntk_as_their_gradients_product(name, by_reference):
     network = nk.Sequential(LAYERS[name], HEAD)
-    mean, error = nk.finite.tangent(network, X, width=101, n_draws=60)
+    width = 1001 if name == "NormalizedExp" else 65
+    mean, error = nk.finite.tangent(network, X, width=width, n_draws=60)
     exact = by_reference(network, X, X, tangent=True)[1]
     assert (abs(mean - exact) < 4 * error).all() and error.max() < 0.05 * exact.max()
 
@@ -41,7 +42,8 @@ def test_wide_networks_have_the_ntk_as_their_gradients_product(name, by_referenc
 @pytest.mark.parametrize("name", LAYERS)
 def test_wide_networks_have_the_kernel_as_their_covariance(name, by_reference):
     network = nk.Sequential(LAYERS[name], HEAD)
-    mean, error = nk.finite.covariance(network, X, width=65, n_draws=250)
+    width = 1001 if name == "NormalizedExp" else 65  # It estimates a deviation from the channels.
+    mean, error = nk.finite.covariance(network, X, width=width, n_draws=250)
     exact = by_reference(network, X, X)
     assert (abs(mean - exact) < 4 * error).all() and error.max() < 0.025 * exact.max()
 
