@@ -4,11 +4,15 @@ import time
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from nnkernels.arrays import Array
 from nnkernels.data.datasets import Dataset
 from nnkernels.gp.classification import GPClassifier
 from nnkernels.kernels.base import Kernel
+from nnkernels.networks import models
+
+FAMILIES = {"ConvNet": models.convnet, "ResNet": models.resnet, "DenseNet": models.densenet}
 
 
 def trial(kernel: Kernel, train: Dataset, test: Dataset, **options: Any) -> dict[str, Any]:
@@ -31,3 +35,21 @@ def right(row: Any) -> Array:
     """For a row made by `trial`, 100 for each test image answered correctly and 0 for the rest."""
     bits = np.unpackbits(np.frombuffer(bytes.fromhex(row["answers"][1:]), np.uint8))
     return 100.0 * bits[: int(row["n_test"])]
+
+
+def gain(row: Any, other: Any) -> tuple[float, float]:
+    """The points by which one trial beats another on the same test images, and their error.
+
+    The error is one standard error over test images. It leaves out the choice of training images.
+    """
+    difference = right(row) - right(other)
+    return float(difference.mean()), float(stats.sem(difference))
+
+
+def error(accuracy: Any, n_test: Any) -> Any:
+    """The standard error of a percentage of `n_test` images."""
+    return (accuracy * (100 - accuracy) / n_test) ** 0.5
+
+
+def signed(gain: tuple[float, float]) -> str:
+    return "{:+.2f} ± {:.2f}".format(*gain)

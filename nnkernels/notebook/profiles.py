@@ -5,6 +5,7 @@ papermill passes whatever it cannot parse as text, so the readers take text too.
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from nnkernels import checks
 from nnkernels.arrays import DEVICES
 
 PROFILES = ("quick", "published")
+DATASETS = ("mnist_sample", "mnist", "fashion_mnist", "cifar10")
 Reader = Callable[[str, Any], Any]
 
 
@@ -70,12 +72,24 @@ def one_of(*options: str) -> Reader:
     return lambda name, value: checks.choice(name, value, options)
 
 
+def names_or_folders(name: str, value: Any) -> list[str]:
+    """Reads a data set's name or a folder, a list of them, or "mnist,cifar10"."""
+    value = [value] if os.path.isdir(str(value)) else value
+    values = [str(v).strip() for v in (value if isinstance(value, list) else str(value).split(","))]
+    for v in values or [""]:
+        if not os.path.isdir(v):
+            checks.choice(f"{name}, unless a folder,", v, DATASETS)
+    return list(dict.fromkeys(values))
+
+
 SEED = {"seed": same(whole(0, 2**32 - 1), 0)}
 DEVICE = {"device": same(one_of(*DEVICES), "auto")}
 DATASET = {"dataset": Parameter(one_of("mnist_sample", "mnist"), "mnist_sample", "mnist")}
 SCALE = {"length_scale": same(real(0.05, 10), 1.0)}
 DEEPEST = 150  # The thesis's networks pass the range of float64 soon after.
 DEPTHS = wholes(1, DEEPEST)
+CIFAR = {"dataset": Parameter(one_of(*DATASETS), "mnist_sample", "cifar10")}
+VARIANCE = real(0, 1e4)
 
 CHAPTERS = {
     "operators": SEED | SCALE | {"n_points": same(whole(20, 5000), 200)},
@@ -135,5 +149,93 @@ CHAPTERS = {
         "n_test": Parameter(whole(20), 150, 1000),
         "n_runs": Parameter(whole(1), 1, 3),
         "n_images": same(whole(50, 1000), 200),
+    },
+    "pooling": SEED
+    | DEVICE
+    | DATASET
+    | {
+        "depth": Parameter(wholes(3, DEEPEST), [3, 6], [3, 6, 9, 12, 15, 18]),
+        "size": same(whole(1, 27), 7),
+        "var_weight": same(VARIANCE, 136.71),
+        "var_bias": same(VARIANCE, 7.86),
+        "window": same(whole(2, 4), 2),
+        "n_train": Parameter(wholes(20), [50, 100], [1000, 2000, 5000]),
+        "n_test": Parameter(whole(20), 200, 10_000),
+        "n_exact": Parameter(whole(20), 40, 400),
+    },
+    "cifar": SEED
+    | DEVICE
+    | CIFAR
+    | {
+        "depth": Parameter(wholes(8, DEEPEST), [8, 14], [26, 38, 50]),
+        "n_train": Parameter(wholes(40), [60, 120], [1000, 5000]),
+        "n_test": Parameter(whole(20), 100, 1000),
+        "n_all": Parameter(whole(20), 200, 10_000),
+        "size": same(whole(1, 27), 3),
+        "var_weight": same(real(1e-3, 1e4), 1.0),
+        "var_bias": same(VARIANCE, 0.0),
+        "standardize": same(flag, False),
+        "epochs": Parameter(whole(1), 3, 20),
+    },
+    "inducing": SEED
+    | DEVICE
+    | CIFAR
+    | {
+        "depth": Parameter(whole(8, DEEPEST), 8, 26),
+        "n_train": Parameter(wholes(50), [100, 400], [1000, 5000, 25_000]),
+        "n_test": Parameter(whole(20), 200, 1000),
+        "n_data": Parameter(whole(50), 400, 5000),
+        "n_inducing": Parameter(wholes(2), [25, 50, 100], [50, 100, 200, 500, 1000]),
+    },
+    "evidence": SEED
+    | DEVICE
+    | DATASET
+    | {
+        "depth": Parameter(whole(1, 20), 2, 3),
+        "n_tune": Parameter(whole(20), 40, 300),
+        "n_draws": Parameter(whole(2), 10, 30),
+        "n_train": Parameter(whole(20), 300, 2000),
+        "n_test": Parameter(whole(50), 300, 10_000),
+    },
+    "datasets": SEED
+    | DEVICE
+    | {
+        "dataset": Parameter(
+            names_or_folders, ["mnist_sample"], ["mnist", "fashion_mnist", "cifar10"]
+        ),
+        "depth": Parameter(DEPTHS, [1, 3, 12], [1, 3, 6, 12, 24]),
+        "size": same(wholes(1, 27), [3, 7]),
+        "n_train": Parameter(wholes(4), [50, 100], [100, 500]),
+        "n_test": Parameter(whole(2), 200, 1000),
+        "image_size": same(whole(4, 256), 32),
+    },
+    "activations": SEED
+    | DEVICE
+    | DATASET
+    | {
+        "second": CIFAR["dataset"],
+        "depth": Parameter(DEPTHS, [3], [3, 6, 12]),
+        "deep": Parameter(whole(8, DEEPEST), 8, 26),
+        "var_weight": same(real(1e-3, 100), 2.0),
+        "var_bias": same(real(0, 100), 0.1),
+        "n_train": Parameter(whole(20), 30, 250),
+        "n_test": Parameter(whole(20), 40, 500),
+    },
+    "tangent": SEED
+    | DEVICE
+    | {
+        "depth": same(whole(1, 50), 3),
+        "n_images": same(whole(50, 1000), 300),
+        "width": same(wholes(2, 16_384), [16, 128, 1024]),
+        "n_draws": same(whole(2), 10),
+    },
+    "myrtle": DEVICE
+    | CIFAR
+    | {
+        "depth": Parameter(wholes(5, 10), [5], [5, 10]),
+        "n_train": Parameter(wholes(10), [10, 20], [20, 40, 80, 160, 320]),
+        "n_test": Parameter(whole(20), 40, 1000),
+        "n_whiten": Parameter(whole(20), 1000, 50_000),
+        "regularization": same(real(1e-6, 100), 0.1),
     },
 }

@@ -23,7 +23,7 @@ from nnkernels.data import datasets
 from nnkernels.data.datasets import Dataset
 from nnkernels.data.writing import atomic
 from nnkernels.notebook.plots import use_style
-from nnkernels.notebook.profiles import CHAPTERS, PROFILES
+from nnkernels.notebook.profiles import CHAPTERS, DATASETS, PROFILES
 from nnkernels.notebook.results import RECORD, VERDICTS, claims, quote
 
 CHECKPOINTS = "NNKERNELS_CHECKPOINTS"  # Names the folder in which `resumable` saves.
@@ -36,16 +36,29 @@ _current["began"] = time.perf_counter()
 class Settings(SimpleNamespace):
     """A run's parameters, as attributes. `default` says that all are the profile's own."""
 
-    def load(self) -> tuple[Dataset, Dataset]:
-        """All the training images of `dataset`, and all its test images."""
-        train, test = getattr(datasets, self.dataset)()
+    def load(self, dataset: str | None = None) -> tuple[Dataset, Dataset]:
+        """All the training images of a data set, by default `dataset`, and all its test images."""
+        dataset = dataset or self.dataset
+        if dataset in DATASETS:
+            train, test = getattr(datasets, dataset)()
+        else:
+            train, test = _split(datasets.image_folder(dataset, self.image_size), self.seed)
         for name, part in (("n_train", train), ("n_test", test)):
-            if getattr(self, name) > len(part.labels):
+            if (most := np.max(getattr(self, name))) > len(part.labels):
                 raise ValueError(
-                    f"{name} is {getattr(self, name)}, but {self.dataset} has {len(part.labels)} "
-                    "such images. Lower it, or choose another dataset."
+                    f"{name} is {most}, but {dataset} has {len(part.labels)} such images. "
+                    "Lower it, or choose another dataset."
                 )
         return train, test
+
+
+def _split(data: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+    """Shuffles, and holds out a third."""
+    parts = np.split(
+        np.random.default_rng(seed).permutation(len(data.labels)), [-(len(data.labels) // 3)]
+    )
+    train, test = (Dataset(data.images[rows], data.labels[rows]) for rows in parts)
+    return train, test
 
 
 def start(chapter: str, namespace: dict[str, Any]) -> Settings:

@@ -10,14 +10,21 @@ INTRODUCTION = """\
 <!-- Made from the notebooks by `make notebooks`. Edit them, or book/results/claims.csv. -->
 # Scoreboard
 
-Every figure, table and claim of {cite:t}`xu2022`, beside what we find. A ± is one standard error
+Every figure, table and claim of {cite:t}`xu2022` (the thesis) and of {cite:t}`fu2018` (the paper),
+beside what we find. A ± is one standard error
 unless it says otherwise; a number without one involves no random draw, or describes a single
-picture. "Full size" marks a [stored run](running.md) that draws on the full MNIST.
+picture. "Full size" marks a [stored run](running.md) that draws on a full data set.
 
 | Verdict | Meaning | Entries |
 |---|---|---|
 """
-SECTIONS = {"C": "Claims", "thesis-table": "Tables", "thesis-fig": "Figures", "thesis-": "The rest"}
+SECTIONS = {
+    "C": "Claims",
+    "thesis-table": "The thesis's tables",
+    "thesis-fig": "The thesis's figures",
+    "thesis-": "The rest of the thesis",
+    "paper-": "The paper",
+}
 
 
 def page(notebooks: list[Path]) -> str:
