@@ -21,6 +21,18 @@ parts:
       - file: notebooks/spectra
       - file: notebooks/convergence
       - file: notebooks/variations
+  - caption: Deeper networks and harder data
+    chapters:
+      - file: notebooks/pooling
+      - file: notebooks/cifar
+      - file: notebooks/inducing
+      - file: notebooks/evidence
+  - caption: Beyond both works
+    chapters:
+      - file: notebooks/datasets
+      - file: notebooks/activations
+      - file: notebooks/tangent
+      - file: notebooks/myrtle
   - caption: Manual
     chapters:
       - file: book/start

@@ -30,7 +30,7 @@ STATE: dict[type, list[str]] = {
     GPClassifier: [*_GP, "classes_", "_temperature"],
     GradientDescent: [
         *("kernel_", "basis_", "max_learning_rate_"),
-        *("_values", "_vectors", "_prior", "_targets"),
+        *("_values", "_vectors", "_prior", "_targets", "_horizon"),
     ],
     Standardizer: ["shape_", "mean_", "scale_"],
     ZCA: ["shape_", "mean_", "whitening_"],

@@ -177,7 +177,10 @@ def _fill(
         before, top = variance[0], peak[0]
         variance = [f.variance(before), *(v * f.steepness(before) for v in variance[1:])]
         unit = xp.sqrt(_peak(variance := xp.stack(variance)))
-        doubts[1] = xp.maximum(doubts[1], f.shortfall(top))
+        short, steep = f.shortfall(top)
+        if tangent:
+            short = xp.maximum(short, steep * (steep > TANGENT_TOLERANCE))
+        doubts[1] = xp.maximum(doubts[1], short)
         if not bool((doubts[1] < math.inf).all()):
             raise OverflowError(f"{name}, {f} is not finite for its inputs. Use smaller variances.")
         to_output, steepness = inverse(unit[0]), f.steepness(top)

@@ -1,6 +1,7 @@
 """What an infinitely wide network predicts while gradient descent trains it on squared loss."""
 
 import math
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nnkernels import checks, inputs, progress
 from nnkernels.arrays import Array, device_namespace, move, namespace, require_memory
+from nnkernels.engine.blocks import PrecisionWarning
 from nnkernels.gp.estimator import BLOCK_ENTRIES, read
 from nnkernels.kernels.network import NTK
 from nnkernels.networks.models import mlp
@@ -61,8 +63,11 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
         nngp, ntk = kernel.both(move(x, xp))
         values, vectors = xp.linalg.eigh(ntk)
         # An eigenvalue within rounding of zero is a direction that training cannot move.
-        noise = 5e-7 * float(ntk.diagonal().mean()) if kernel.precision == "float32" else 0.0
-        kept = values > max(noise, len(x) * np.finfo(float).eps * float(values[-1]))
+        floor = 5e-7 * (kernel.precision == "float32") * (ntk.diagonal() @ vectors**2)
+        floor = xp.maximum(floor, len(x) * np.finfo(float).eps * values[-1])
+        kept, targets = values > floor, vectors.T @ move(y, xp).astype(float)
+        lost = float(xp.linalg.norm(targets[~kept])) > 1e-3 * float(xp.linalg.norm(targets))
+        horizon = 1e-2 * len(x) / (float(floor[~kept].max()) or 1.0) if lost else math.inf
         limit = 2 * len(x) / float(values[-1]) if float(values[-1]) > 0 else math.inf
         values, vectors = values[kept], vectors[:, kept]
         self._rate(limit)
@@ -71,7 +76,7 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.kernel_, self.basis_, self.max_learning_rate_ = kernel, move(x, np).copy(), limit
         self._values, self._vectors = move(values, np), move(vectors, np)
         self._prior = move(vectors.T @ nngp @ vectors, np)
-        self._targets = self._vectors.T @ move(y, np).astype(float)
+        self._targets, self._horizon = move(targets[kept], np), horizon
         return self
 
     def _rate(self, limit: float) -> float | None:
@@ -107,6 +112,14 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 self, X if hasattr(X, "columns") else x, reset=False, skip_check_array=True
             )
         kernel, times, n = self.kernel_, _times(time), len(self.basis_)
+        if max(times) > self._horizon:
+            warnings.warn(
+                "The NTK matrix is singular to rounding, and part of y lies in directions that are "
+                "left untrained. Repeated or very close inputs do this. Use a time below "
+                f'{self._horizon:.0e}, or give the kernel precision="float64".',
+                PrecisionWarning,
+                stacklevel=2,
+            )
         xp = device_namespace(kernel.device)
         if return_cov:
             require_memory((len(times) + 3, len(x), len(x)), xp, "Use return_std, or fewer inputs.")
@@ -145,5 +158,5 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
 
 def _times(time: Any) -> list[float]:
-    times = time if isinstance(time, list | tuple | np.ndarray) and np.size(time) else [time]
+    times = list(time) if np.ndim(time) and len(time) else [np.asarray(time).tolist()]
     return [t if np.isscalar(t) and t == math.inf else checks.real("time", t) for t in times]  # type: ignore[misc]

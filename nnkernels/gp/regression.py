@@ -22,8 +22,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
     to get that of a new observation.
 
     With an `NTK` and no noise, the mean is that of the network trained to the end by gradient
-    descent, but the variance is not. It is the posterior's under a prior T, where the network
-    starts from the NNGP prior K, and it is never smaller. `GradientDescent` gives the network's.
+    descent, but the variance is not. It takes the NTK as the prior, where the network starts from
+    the NNGP, so if the last layer is `Dense` it is too large. `GradientDescent` has the network's.
 
     Args:
         kernel: any kernel; by default `RBF()`. Solves run on its device, in float64.

@@ -83,7 +83,7 @@ class NTK(_NetworkKernel):
 
     The arguments and parameters are those of `NNGP`. A kink, as in ReLU, turns a rounding error
     into its square root, so between nearly identical inputs float32 errs by up to about 1e-3 and
-    float64 by 1e-7. Identical inputs are exact.
+    float64 by 1e-7. Identical inputs are free of that.
     """
 
     _tangent = True

@@ -61,9 +61,9 @@ class Nonlinearity(Layer, ABC):
         """E[f'(u)^2]: how much f magnifies an error in the covariance at correlation 1."""
         return self.derivative(var, var, var)
 
-    def shortfall(self, var: Array) -> Array | float:
-        """The error of the formulas above, as a share of `variance`."""
-        return 0.0
+    def shortfall(self, var: Array) -> Any:
+        """The errors of `moment` and `derivative`, as shares of `variance` and `steepness`."""
+        return 0.0, 0.0
 
     @abstractmethod
     def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:

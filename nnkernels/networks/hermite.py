@@ -29,7 +29,7 @@ class Series(NamedTuple):
     log_size: Array  # This and the rest have one row per log s.
     shape: Array
     single: Array  # `shape` in float32.
-    error: Array  # As a share of E[f^2]; infinite where f is not finite.
+    error: Array  # Two rows: as shares of E[f^2] and of E[f'^2]. Infinite where f is not finite.
     squares: Array  # Sums over k > 0, plain and times k, of a row times itself and the next.
 
 
@@ -49,6 +49,7 @@ def rule(terms: int) -> tuple[list[int], Array]:
 def expand(f: Callable[[Array], Array], terms: int) -> Series:
     """The series of an elementwise function, whose first `terms` terms are taken one by one."""
     from scipy.interpolate import make_interp_spline
+    from scipy.ndimage import maximum_filter1d
 
     z, mass = _half_line()
     coarse, at_zero = np.linspace(-REACH, REACH, 641), float(f(np.zeros(1))[0])
@@ -80,14 +81,22 @@ def expand(f: Callable[[Array], Array], terms: int) -> Series:
     full = coefficients(dense) ** 2 @ rho ** dense[:, None]
     error = abs(full - shape**2 @ rho ** powers[:, None]).max(1)
     error = np.maximum(error, abs((shape**2).sum(1) - 1)) * spread
-    error = np.maximum.accumulate(error / ((at_zero + mean) ** 2 + size**2))
+    error /= (at_zero + mean) ** 2 + size**2
+    # That of the derivative is judged against differences between neighbouring points.
+    widths = np.diff(z, prepend=0)
+    density = np.exp(-((z - widths / 2) ** 2) / 2) * math.sqrt(2 / math.pi)
+    steep = sum(
+        np.diff(part / size[:, None], prepend=0) ** 2 @ (density / widths) for part in parts
+    )
+    errors = [error, abs(steep - shape**2 @ powers) / steep.clip(min=1)]
+    errors = np.where(usable, maximum_filter1d(errors, 9), math.inf)  # An error may cross zero.
 
     fine = np.arange(round(2 * REACH / STEP) + 1) * STEP - REACH
     table = np.column_stack([np.log(size), mean / size, shape])
     table = make_interp_spline(coarse, table, k=5)(fine)
     shape = np.ascontiguousarray(table[:, 1:])
     shape[abs(shape) < 1e-9] = 0  # Subnormal products are slow.
-    error = np.interp(fine, coarse, np.where(usable, error, math.inf))
+    error = np.array([np.interp(fine, coarse, row) for row in errors])
     pairs = shape[:, 1:] * np.stack([shape, np.roll(shape, -1, 0)])[:, :, 1:]
     squares, log_size = np.stack([pairs.sum(2), pairs @ powers]), table[:, 0].copy()
     return Series(

@@ -78,7 +78,7 @@ class _Numerical(Nonlinearity):
         return self._squares(var, 1) * inverse(var)
 
     def shortfall(self, var: Array) -> Array:
-        return namespace(var).asarray(self.series.error)[self._locate(var)[0] + 1]
+        return namespace(var).asarray(self.series.error)[:, self._locate(var)[0] + 1]
 
     def factors(self, var: Array, to_input: Array, to_output: Array, dtype: Any) -> list[Array]:
         to_rho = inverse(namespace(var).sqrt(var) * to_input)
@@ -138,13 +138,14 @@ class Elu(_Numerical):
         return np.maximum(u, 0) + self.alpha * np.expm1(np.minimum(u, 0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Activation(_Numerical):
     """Any function of one number, through its Hermite series: `Activation(scipy.special.erf)`.
 
     For a function that bends only near zero, as tanh, ELU and softplus do, K' is within 1e-6 of
-    the variance of f(u), at either precision, while u's variance is at most 1,000. The error is
-    estimated for your function and inputs, and a `PrecisionWarning` tells of any above 1e-4.
+    the variance of f(u), at either precision, while u's variance is at most 1,000. The NTK's factor
+    is within 1e-4, or 1e-3 if the slope jumps. Both errors are estimated for your function and
+    inputs, and a `PrecisionWarning` tells of any above 1e-4, or for the NTK 3e-3.
 
     A kernel that holds your function cannot be saved.
 
@@ -159,6 +160,8 @@ class Activation(_Numerical):
     terms: int = 8  # type: ignore[misc]
 
     def __post_init__(self) -> None:
+        if isinstance(self.function, type) and issubclass(self.function, Nonlinearity):
+            raise TypeError(f"{self.function.__name__} is a layer itself. Leave out Activation.")
         if not callable(self.function):
             raise TypeError(
                 f"Activation takes a Python function, such as np.tanh, not "
@@ -177,15 +180,29 @@ class Activation(_Numerical):
                 "The function must act on each number alone, and the same way each time. Softmax "
                 "and the like have no such kernel; nk.LayerNorm() normalises."
             )
+        self._set(_values=together.tobytes())
+
+    def _key(self) -> tuple[Any, ...]:
+        # One function may give other values later, if it reads a global. Not all can be hashed.
+        return id(self.function), self.terms, vars(self)["_values"]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Activation) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash((id(self.function), self.terms))  # Not every callable can be hashed.
+        return hash(self._key())
 
     def pointwise(self, u: Array) -> Array:
         try:
             values = np.asarray(self.function(u.flatten()))
         except (TypeError, ValueError):  # It takes one number, as math.tanh does.
-            values = np.array([self.function(v) for v in u.ravel().tolist()])
+            values = np.array([self._at(v) for v in u.ravel().tolist()])
         if values.size != u.size or values.dtype.kind not in "biuf":
             raise ValueError("The function must give one real number for each that it takes.")
         return values.astype(float).reshape(u.shape)
+
+    def _at(self, u: float) -> Any:
+        try:
+            return self.function(u)
+        except OverflowError:  # Where NumPy gives infinity. The table reaches far beyond most uses.
+            return np.inf

@@ -47,7 +47,7 @@ def as_dictionaries(network: Layer, portable: bool = False) -> list[dict[str, An
         | {
             name: _plain(value, portable)
             for name, value in vars(layer).items()
-            if value is not None
+            if value is not None and name[0] != "_"
         }
         for layer in Sequential(network).layers
     ]

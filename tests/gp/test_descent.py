@@ -61,7 +61,14 @@ def test_small_steps_tend_to_the_flow():
 def test_repeated_inputs_learn_the_mean_of_their_targets(precision):
     model = nk.GradientDescent(nk.NTK(KERNEL.network, precision=precision))
     model.fit(np.concatenate([X, X]), Y.T.ravel())
-    np.testing.assert_allclose(model.predict(X), Y.mean(1), atol=1e-4)
+    model.predict(X, time=range(3))
+    with pytest.warns(nk.PrecisionWarning, match="left untrained"):
+        np.testing.assert_allclose(model.predict(X), Y.mean(1), atol=1e-4)
+
+
+def test_one_huge_input_does_not_hide_the_others():
+    x = X * np.where(np.arange(12) == 3, 1e4, 1)[:, None]
+    np.testing.assert_allclose(nk.GradientDescent().fit(x, Y).predict(x), Y, atol=1e-4)
 
 
 @pytest.mark.parametrize(

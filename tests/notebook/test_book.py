@@ -24,12 +24,14 @@ def test_an_item_without_a_finding_is_an_error():
         scoreboard.page([path for path in NOTEBOOKS if path.stem != "mercer"])
 
 
-def test_every_item_of_the_thesis_is_listed():
+def test_every_item_of_both_works_is_listed():
     listed = set(results.claims())
-    assert {i for i in pd.read_csv(results.RESULTS / "published.csv").id if "thesis" in i} <= listed
+    assert set(pd.read_csv(results.RESULTS / "published.csv").id) <= listed
     need(SHARED.exists(), "the list of experiments")
-    items = re.findall(r"^\| (thesis-\S+)", (SHARED / "experiments.md").read_text("utf-8"), re.M)
-    assert len(items) > 40 and {*items, *(f"C{i}" for i in range(1, 11))} <= listed
+    items = re.findall(
+        r"^\| ((?:thesis|paper)-\S+)", (SHARED / "experiments.md").read_text("utf-8"), re.M
+    )
+    assert len(items) > 46 and {*items, *(f"C{i}" for i in range(1, 20))} <= listed
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

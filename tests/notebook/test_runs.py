@@ -4,6 +4,7 @@ import nbformat
 import pandas as pd
 import papermill
 import pytest
+from PIL import Image
 
 from nnkernels.notebook import build, profiles, results, runs
 
@@ -72,3 +73,25 @@ def test_under_papermill_a_record_is_stored_and_a_misspelt_name_stops_the_run(tm
     assert table[["commit", "hardware", "date", "seconds"]].notna().all(axis=None)
     with pytest.raises(papermill.PapermillExecutionError, match="not 'deph'"):
         build.execute(tmp_path / "in.ipynb", tmp_path / "out.ipynb", deph=3)
+
+
+def test_a_saved_part_is_not_redone_and_keeps_its_commit(tmp_path, monkeypatch):
+    assert runs.resumable("part", lambda: {"value": 1}) == {"value": 1}
+    monkeypatch.setenv(runs.CHECKPOINTS, str(tmp_path))
+    first = runs.resumable("part", lambda: {"value": 2})
+    assert first["value"] == 2 and first["commit"]
+    assert runs.resumable("part", lambda: pytest.fail("It ran again.")) == first
+
+
+def test_a_folder_of_images_is_a_data_set(tmp_path):
+    folder = tmp_path / "cats, dogs"
+    for k in range(12):
+        (folder / str(k % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (9 + k, 7), 20 * k).save(folder / str(k % 2) / f"{k}.png")
+    given = {"profile": "quick", "dataset": str(folder), "n_train": 8, "n_test": 4}
+    run = runs.start("datasets", dict.fromkeys(profiles.CHAPTERS["datasets"]) | given)
+    train, test = run.load(*run.dataset)
+    assert (train.images.shape, test.images.shape) == ((8, 32, 32), (4, 32, 32))
+    assert len({*train.images[:, 0, 0], *test.images[:, 0, 0]}) == 12
+    with pytest.raises(ValueError, match="dataset, unless a folder"):
+        profiles.names_or_folders("dataset", "mnist,imagenet")

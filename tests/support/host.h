@@ -38,7 +38,7 @@ inline void resume(unsigned t) {
 
 // Returns 1 if some threads of a block finish while others wait at a barrier.
 inline int launch(unsigned blocks, unsigned threads, std::function<void()> kernel) {
-    static char stacks[1024][1 << 17];
+    static char stacks[1024][1 << 19];
     std::vector<unsigned> turns(threads);
     std::iota(turns.begin(), turns.end(), 0);
     std::mt19937 random;

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import nnkernels as nk
+from nnkernels.notebook import paper, results, training
+
+
+def test_a_trial_keeps_each_answer():
+    train, test = (
+        part.first(n) for part, n in zip(nk.datasets.mnist_sample(), (30, 21), strict=True)
+    )
+    row = paper.trial(nk.RBF(5.0), train, test)
+    right = nk.GPClassifier(nk.RBF(5.0)).fit(*train).predict(test.images) == test.labels
+    assert (paper.right(row) == 100 * right).all() and paper.gain(row, row) == (0, 0)
+
+
+def test_the_small_cnns_gradients_are_those_of_its_loss():
+    random = np.random.default_rng(0)
+    x, codes = random.normal(size=(3, 7, 6, 2)), np.array([0, 2, 1])
+    weights = [random.normal(size=shape) / 3 for shape in ((19, 4), (37, 5), (21, 3))]
+
+    def loss(k, change):
+        moved = [w + change if i == k else w for i, w in enumerate(weights)]
+        return -log_softmax(training.forward(moved, x)[0], axis=1)[range(3), codes].mean()
+
+    for k, gradient in enumerate(training.gradients(weights, x, codes)):
+        step = 1e-6 * random.normal(size=gradient.shape)
+        assert (loss(k, step) - loss(k, -step)) / 2 == pytest.approx((gradient * step).sum(), 1e-5)
+
+
+def test_a_stored_cell_can_be_recomputed(full_data):
+    train, test = nk.datasets.cifar10()
+    (_, stored), *_ = results.stored("cifar", "growth").iterrows()
+    row = paper.trial(nk.NNGP(nk.models.resnet(26)), train.first(stored.n_train), test.first(200))
+    assert (paper.right(row) != paper.right(stored)[:200]).sum() <= 1
