@@ -232,7 +232,7 @@ CHAPTERS = {
     "myrtle": DEVICE
     | CIFAR
     | {
-        "depth": Parameter(wholes(5, 10), [5], [5, 10]),
+        "depth": Parameter(wholes(5, 10), [5], [10]),
         "n_train": Parameter(wholes(10), [10, 20], [20, 40, 80, 160, 320]),
         "n_test": Parameter(whole(20), 40, 1000),
         "n_whiten": Parameter(whole(20), 1000, 50_000),
