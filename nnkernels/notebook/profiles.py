@@ -9,8 +9,11 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnkernels import checks
 from nnkernels.arrays import DEVICES
+from nnkernels.networks import models
 
 PROFILES = ("quick", "published")
 DATASETS = ("mnist_sample", "mnist", "fashion_mnist", "cifar10")
@@ -70,6 +73,17 @@ def flag(name: str, value: Any) -> bool:
 
 def one_of(*options: str) -> Reader:
     return lambda name, value: checks.choice(name, value, options)
+
+
+def depth_of(build: Callable[[int], Any], read: Reader) -> Reader:
+    """Reads depths, and lets a model that allows only some refuse the others before any work."""
+
+    def checked(name: str, value: Any) -> Any:
+        for depth in np.ravel(depths := read(name, value)):
+            build(depth)
+        return depths
+
+    return checked
 
 
 def names_or_folders(name: str, value: Any) -> list[str]:
@@ -156,7 +170,7 @@ CHAPTERS = {
     | {
         "depth": Parameter(wholes(3, DEEPEST), [3, 6], [3, 6, 9, 12, 15, 18]),
         "size": same(whole(1, 27), 7),
-        "var_weight": same(VARIANCE, 136.71),
+        "var_weight": same(real(1e-3, 1e4), 136.71),
         "var_bias": same(VARIANCE, 7.86),
         "window": same(whole(2, 4), 2),
         "n_train": Parameter(wholes(20), [50, 100], [1000, 2000, 5000]),
@@ -167,7 +181,7 @@ CHAPTERS = {
     | DEVICE
     | CIFAR
     | {
-        "depth": Parameter(wholes(8, DEEPEST), [8, 14], [26, 38, 50]),
+        "depth": Parameter(depth_of(models.resnet, wholes(8, DEEPEST)), [8, 14], [26, 38, 50]),
         "n_train": Parameter(wholes(40), [60, 120], [1000, 5000]),
         "n_test": Parameter(whole(20), 100, 1000),
         "n_all": Parameter(whole(20), 200, 10_000),
@@ -181,7 +195,7 @@ CHAPTERS = {
     | DEVICE
     | CIFAR
     | {
-        "depth": Parameter(whole(8, DEEPEST), 8, 26),
+        "depth": Parameter(depth_of(models.resnet, whole(8, DEEPEST)), 8, 26),
         "n_train": Parameter(wholes(50), [100, 400], [1000, 5000, 25_000]),
         "n_test": Parameter(whole(20), 200, 1000),
         "n_data": Parameter(whole(50), 400, 5000),
@@ -215,7 +229,7 @@ CHAPTERS = {
     | {
         "second": CIFAR["dataset"],
         "depth": Parameter(DEPTHS, [3], [3, 6, 12]),
-        "deep": Parameter(whole(8, DEEPEST), 8, 26),
+        "deep": Parameter(depth_of(models.resnet, whole(8, DEEPEST)), 8, 26),
         "var_weight": same(real(1e-3, 100), 2.0),
         "var_bias": same(real(0, 100), 0.1),
         "n_train": Parameter(whole(20), 30, 250),
@@ -232,9 +246,9 @@ CHAPTERS = {
     "myrtle": DEVICE
     | CIFAR
     | {
-        "depth": Parameter(wholes(5, 10), [5], [10]),
+        "depth": Parameter(depth_of(models.myrtle, wholes(5, 10)), [5], [10]),
         "n_train": Parameter(wholes(10), [10, 20], [20, 40, 80, 160, 320]),
-        "n_test": Parameter(whole(20), 40, 1000),
+        "n_test": Parameter(whole(20), 40, 500),
         "n_whiten": Parameter(whole(20), 1000, 50_000),
         "regularization": same(real(1e-6, 100), 0.1),
     },

@@ -43,8 +43,9 @@ class Settings(SimpleNamespace):
             train, test = getattr(datasets, dataset)()
         else:
             train, test = _split(datasets.image_folder(dataset, self.image_size), self.seed)
-        for name, part in (("n_train", train), ("n_test", test)):
-            if (most := np.max(getattr(self, name))) > len(part.labels):
+        counts = dict.fromkeys(("n_train", "n_data", "n_exact", "n_whiten"), train)
+        for name, part in (counts | {"n_test": test, "n_all": test}).items():
+            if (most := np.max(getattr(self, name, 0))) > len(part.labels):
                 raise ValueError(
                     f"{name} is {most}, but {dataset} has {len(part.labels)} such images. "
                     "Lower it, or choose another dataset."
