@@ -19,7 +19,7 @@ test: $(READY)  ## Lint, check types, test the library, and rerun the notebooks 
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	TQDM_DISABLE=1 $(BIN)/pytest tests notebooks --nbval --nbval-current-env -n 2 --dist loadfile
+	TQDM_DISABLE=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest tests notebooks --nbval --nbval-current-env -n 2 --dist loadfile
 
 setup: $(READY)
 
