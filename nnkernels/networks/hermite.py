@@ -88,8 +88,8 @@ def expand(f: Callable[[Array], Array], terms: int) -> Series:
     steep = sum(
         np.diff(part / size[:, None], prepend=0) ** 2 @ (density / widths) for part in parts
     )
-    errors = [error, abs(steep - shape**2 @ powers) / steep.clip(min=1)]
-    errors = np.where(usable, maximum_filter1d(errors, 9), math.inf)  # An error may cross zero.
+    both = [error, abs(steep - shape**2 @ powers) / np.maximum(steep, 1)]
+    errors = np.where(usable, maximum_filter1d(both, 9), math.inf)  # An error may cross zero.
 
     fine = np.arange(round(2 * REACH / STEP) + 1) * STEP - REACH
     table = np.column_stack([np.log(size), mean / size, shape])

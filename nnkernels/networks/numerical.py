@@ -42,7 +42,7 @@ class _Numerical(Nonlinearity):
     def _coefficients(self, var: Array, unit: Any = 1.0, dtype: Any = float) -> Array:
         """The weighted coefficients times `unit`, on a new last axis."""
         xp, (row, share, size) = namespace(var), self._locate(var)
-        shape = xp.asarray(self.series.shape if dtype == float else self.series.single)
+        shape = xp.asarray(self.series.single if dtype == np.float32 else self.series.shape)
         values, above = shape.take(row, 0), shape.take(row + 1, 0)
         values *= (size * unit * (1 - share)).astype(dtype)[..., None]
         above *= (size * unit * share).astype(dtype)[..., None]
