@@ -172,7 +172,7 @@ class LeakyRelu(_Kinked):
 
 @dataclass(frozen=True)
 class Abs(_Kinked):
-    """|u|, which is `LeakyRelu(-1)`."""
+    """The absolute value, which is `LeakyRelu(-1)`."""
 
     slope: ClassVar[float] = -1.0  # type: ignore[misc]
 
