@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,8 @@ def book(notebooks: list[Path]) -> None:
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("_config.yml", "_toc.yml"):
         shutil.copy(ROOT / name, source)
-    for notebook in notebooks:
-        execute(notebook, source / "notebooks" / notebook.name)
+    with ProcessPoolExecutor(int(os.environ.get("JOBS", "1"))) as pool:
+        list(pool.map(execute, notebooks, [source / "notebooks" / n.name for n in notebooks]))
     _write_summaries(source)
     program = Path(sys.executable).with_name("jupyter-book")
     options = ["--path-output", str(ROOT), "-W", "--all", "--keep-going", "--quiet"]

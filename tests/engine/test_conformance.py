@@ -51,7 +51,7 @@ def test_fast_executors(name, device, precision, close, request):
         close(found[0], expected[0])
         close(found[1], expected[1], tangent=True)
     np.testing.assert_allclose(kernel.diag(x), xx[1].diagonal(), rtol=1e-6)
-    if device == "cpu" or precision == "float32":  # The NNGP alone is other code.
+    if "shim" not in request.node.name:  # The NNGP alone is other code, slow to compile there.
         close(kernel.nngp(x, y), xy[0])
         np.testing.assert_allclose(kernel.nngp.diag(x), xx[0].diagonal(), rtol=1e-10)
 
