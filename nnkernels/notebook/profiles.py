@@ -233,7 +233,7 @@ CHAPTERS = {
         "var_weight": same(real(1e-3, 100), 2.0),
         "var_bias": same(real(0, 100), 0.1),
         "n_train": Parameter(whole(20), 30, 250),
-        "n_test": Parameter(whole(20), 40, 500),
+        "n_test": Parameter(whole(20), 40, 1000),
     },
     "tangent": SEED
     | DEVICE
@@ -247,8 +247,8 @@ CHAPTERS = {
     | CIFAR
     | {
         "depth": Parameter(depth_of(models.myrtle, wholes(5, 10)), [5], [10]),
-        "n_train": Parameter(wholes(10), [10, 20], [20, 40, 80, 160, 320]),
-        "n_test": Parameter(whole(20), 40, 500),
+        "n_train": Parameter(wholes(10), [10, 20], [20, 40, 80, 160, 320, 640]),
+        "n_test": Parameter(whole(20), 40, 1000),
         "n_whiten": Parameter(whole(20), 1000, 50_000),
         "regularization": same(real(1e-6, 100), 0.1),
     },
