@@ -233,7 +233,7 @@ CHAPTERS = {
         "var_weight": same(real(1e-3, 100), 2.0),
         "var_bias": same(real(0, 100), 0.1),
         "n_train": Parameter(whole(20), 30, 250),
-        "n_test": Parameter(whole(20), 40, 1000),
+        "n_test": Parameter(whole(20), 40, 500),
     },
     "tangent": SEED
     | DEVICE
