@@ -34,6 +34,7 @@ from nnkernels.networks.layers import (
 )
 from nnkernels.networks.numerical import Activation, Elu, Sigmoid, Tanh
 from nnkernels.networks.spec import from_spec, to_spec
+from nnkernels.scale.gram import gram
 
 if TYPE_CHECKING:
     from nnkernels import spectral
@@ -90,6 +91,7 @@ __all__ = [
     "datasets",
     "finite",
     "from_spec",
+    "gram",
     "load",
     "models",
     "save",

@@ -1,6 +1,7 @@
-"""Progress bars. Work that is cut into parts shows one bar, not one per part."""
+"""Progress bars and warnings. Work that is cut into parts shows one bar, not one per part."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -13,15 +14,18 @@ LONG_SECONDS = 600.0  # Work expected to be longer says so before it starts.
 Update = Callable[[int], Any]
 _outer: ContextVar[Update | None] = ContextVar("outer", default=None)
 _shown: ContextVar[Any] = ContextVar("shown", default=None)
+_held: ContextVar[list[Warning] | None] = ContextVar("held", default=None)
 
 
 @contextlib.contextmanager
-def bar(total: int | None, unit: str = "pair") -> Iterator[Update]:
+def bar(
+    total: int | None, unit: str = "pair", name: str | None = None, delay: float = QUIET_SECONDS
+) -> Iterator[Update]:
     """Gives a function that advances a new bar, or the one that `redirect` has named."""
     if outer := _outer.get():
         yield outer
         return
-    with tqdm(total=total, unit=unit, unit_scale=bool(total), delay=QUIET_SECONDS) as shown:
+    with tqdm(None, name, total, unit=unit, unit_scale=bool(total), delay=delay) as shown:
         token = _shown.set(shown if unit == "pair" else None)
         try:
             yield shown.update
@@ -47,6 +51,25 @@ def redirect(update: Update) -> Iterator[None]:
         yield
     finally:
         _outer.reset(token)
+
+
+def warn(caution: Warning, stacklevel: int = 1) -> None:
+    """`warnings.warn`, unless `quietly` is holding warnings back."""
+    if (held := _held.get()) is None:
+        warnings.warn(caution, stacklevel=stacklevel + 1)
+    else:
+        held.append(caution)
+
+
+def quietly(work: Callable[[Any], Any], part: Any) -> tuple[Any, list[Warning]]:
+    """`work(part)` with no bar, and what it would warn of. Unlike `catch_warnings`, thread-safe."""
+    held: list[Warning] = []
+    token = _held.set(held)
+    try:
+        with redirect(lambda _: None):
+            return work(part), held
+    finally:
+        _held.reset(token)
 
 
 def by_rows(work: Callable[[slice], Any], n: int, m: int, step: int) -> list[Any]:

@@ -1,6 +1,5 @@
 """Cuts a kernel matrix into blocks whose tables fit a memory budget, for either fast executor."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -112,4 +111,4 @@ class _Job:
     def _warn(self, message: str) -> None:
         if not self.warned:
             self.warned = True
-            warnings.warn(message, PrecisionWarning, stacklevel=7)
+            progress.warn(PrecisionWarning(message), stacklevel=7)

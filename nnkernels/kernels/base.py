@@ -41,6 +41,10 @@ class Kernel(ABC):
     def diag(self, x: Any) -> Array:
         """The n values k(x[i], x[i])."""
 
+    def _cost(self, x: Array, y: Array | None) -> float:
+        """Roughly the arithmetic of one entry. Refuses inputs that a call would, without a call."""
+        return x[:1].size
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The kernel's arguments and, if `deep`, those of its parts, as in `network__depth`."""
         params = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -148,6 +152,9 @@ class Elementary(Kernel):
         x = inputs.batch(x, "x", self.input_shape)
         return self._diag(x) if x.ndim > 1 else namespace(x).zeros(0)
 
+    def _cost(self, x: Array, y: Array | None) -> float:
+        return inputs.batches(x, y, self.input_shape)[0][:1].size
+
     @abstractmethod
     def _gram(self, x: Array, y: Array | None) -> Array: ...
 
@@ -205,6 +212,9 @@ class _Pair(Kernel):
 
     def diag(self, x: Any) -> Array:
         return self._evaluate(lambda part: part.diag(x))
+
+    def _cost(self, x: Array, y: Array | None) -> float:
+        return self.k1._cost(x, y) + self.k2._cost(x, y)
 
     @np.errstate(over="ignore")
     def _evaluate(self, values: Any) -> Array:

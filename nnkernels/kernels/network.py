@@ -39,6 +39,10 @@ class _NetworkKernel(Elementary):
         program = lower(self.network, x.shape[1:], self._tangent)
         return blocks.diagonal(program, x, device_namespace(self.device))
 
+    def _cost(self, x: Array, y: Array | None) -> float:
+        shape = inputs.batches(x, y, self.input_shape)[0].shape[1:]
+        return lower(self.network, shape, self._tangent).cost if shape else 0
+
     def _inner(self, name: str) -> dict[str, Any]:
         return parameters.get(self.network) if name == "network" else {}
 

@@ -1,0 +1,206 @@
+"""A kernel matrix on disk: a Zarr array with one file per tile, each with a checksum.
+
+Its attributes are {"format": "nnkernels-gram", "version": 1, "fingerprint": {"kernel", "x", "y"}}:
+the kernel's spec, and the shape and SHA-256 of the inputs as little-endian float64, with "y" null
+for a symmetric matrix. A missing tile reads as NaN. Zarr writes a tile under another name and then
+renames it, so there is no lock and no list of finished tiles to keep in step.
+"""
+
+import hashlib
+import json
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from nnkernels import progress
+from nnkernels.arrays import Array
+from nnkernels.kernels.base import Kernel
+from nnkernels.scale.tiles import Grid, Matrix, Tile
+
+FORMAT, VERSION = "nnkernels-gram", 1
+_AGAIN = "Finished tiles are kept, and the same call goes on from them."
+
+
+def prepare(path: str | os.PathLike[str], matrix: Matrix, grid: Grid) -> Any:
+    """The array at `path`, made if there is none, and refused if it holds another matrix."""
+    if not isinstance(path, str | os.PathLike) or not str(path) or "://" in str(path):
+        raise ValueError(f'store must be the path of a folder, such as "K.zarr", not {path!r:.80}.')
+    folder, wanted = Path(path).expanduser().resolve(), _fingerprint(matrix)
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        _create(folder, grid, wanted)
+    array = _open(folder)
+    found = array.attrs["fingerprint"]
+    # The spec is read and written again, so that it gains the defaults of any newer arguments.
+    same_kernel = _essence(Kernel.from_spec(found["kernel"]).to_spec()) == _essence(
+        wanted["kernel"]
+    )
+    if not same_kernel or (found["x"], found["y"]) != (wanted["x"], wanted["y"]):
+        other = "other inputs" if same_kernel else "another kernel, network or precision"
+        raise ValueError(
+            f"{folder} holds the {array.shape[0]:,} x {array.shape[1]:,} matrix of {other}, and "
+            "was left untouched. Choose another path, or delete it."
+        )
+    stored = sum(os.path.exists(_file(array, tile)) for tile in _all_tiles(array))
+    _require_space(folder, array.nchunks - stored, array.chunks)
+    return array
+
+
+def _create(folder: Path, grid: Grid, fingerprint: dict[str, Any]) -> None:
+    """Builds the store aside and renames it, so that of two writers at once, one makes it."""
+    aside = folder.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        array = zarr.create_array(
+            aside,
+            shape=grid.shape,
+            chunks=grid.edges,
+            dtype="float64",
+            fill_value=np.nan,
+            compressors=zarr.codecs.Crc32cCodec(),
+            attributes={"format": FORMAT, "version": VERSION, "fingerprint": fingerprint},
+            zarr_format=3,
+        )
+        _require_space(aside.parent, array.nchunks, grid.edges)
+        aside.rename(folder)
+    except OSError as error:
+        if not (folder / "zarr.json").exists():
+            raise OSError(f"Cannot make the store {folder}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _require_space(folder: Path, tiles: int, edges: tuple[int, ...]) -> None:
+    needed, free = 8 * tiles * math.prod(edges), shutil.disk_usage(folder).free
+    if needed > free:
+        raise OSError(
+            f"The tiles need {needed / 1e6:,.0f} MB more, and the disk of {folder} has space for "
+            f"{free / 1e6:,.0f} MB. Free some, or use another disk."
+        )
+
+
+def _open(folder: Path, mode: Any = "r") -> Any:
+    try:
+        array: Any = zarr.open_array(zarr.storage.LocalStore(folder, read_only=True), mode="r")
+    except (ValueError, TypeError, LookupError, FileNotFoundError, NotADirectoryError):
+        array = None
+    if array is None or not is_store(array):
+        raise ValueError(
+            f"{folder} is not a store made by nk.gram, or its zarr.json is damaged. It was left "
+            "untouched. Choose another path."
+        )
+    return array if mode == "r" else zarr.open_array(folder, mode=mode)
+
+
+def is_store(array: Any) -> bool:
+    """Whether a Zarr array is one of ours. A later release's is refused."""
+    if array.attrs.get("format") != FORMAT:
+        return False
+    if (version := array.attrs["version"]) > VERSION:
+        raise ValueError(
+            f"{array.store} has format version {version}. Upgrade nnkernels to use it."
+        )
+    return True
+
+
+def _fingerprint(matrix: Matrix) -> dict[str, Any]:
+    try:
+        spec = matrix.kernel.to_spec()
+    except TypeError as error:
+        raise TypeError(f"A store tells kernels apart by their specs. {error}") from None
+    return {"kernel": spec, "x": _digest(matrix.x), "y": _digest(matrix.y)}
+
+
+def _digest(x: Array | None) -> dict[str, Any] | None:
+    if x is None:
+        return None
+    digest, step = hashlib.sha256(), 2**18 // max(1, x[:1].size) or 1
+    for row in range(0, len(x), step):
+        digest.update(np.ascontiguousarray(x[row : row + step], "<f8"))
+    shape = x.shape[:3] if x.shape[3:] == (1,) else x.shape
+    return {"shape": list(shape), "sha256": digest.hexdigest()}
+
+
+def _essence(spec: dict[str, Any]) -> Any:
+    """A spec without the keys that leave the values alone."""
+    idle = ("device", "model", "arguments")
+    return json.loads(
+        json.dumps(spec), object_hook=lambda d: {k: v for k, v in d.items() if k not in idle}
+    )
+
+
+def grid_of(array: Any) -> Grid:
+    return Grid(array.shape, array.chunks, array.attrs["fingerprint"]["y"] is None)
+
+
+def _all_tiles(array: Any) -> Iterator[Tile]:
+    return grid_of(array)._replace(symmetric=False).tiles()
+
+
+def _file(array: Any, tile: Tile) -> Path:
+    index = (str(part.start // edge) for part, edge in zip(tile, array.chunks, strict=True))
+    return Path(array.store.root, "c", *index)
+
+
+def _load(array: Any, tile: Tile) -> Array | None:
+    """A tile, or None if it is missing or damaged."""
+    try:
+        values = array[tile]
+    except ValueError:  # The checksum differs.
+        return None
+    return None if np.isnan(values[0, 0]) else values
+
+
+def fill(matrix: Matrix, folder: Path, attributes: dict[str, Any], tile: Tile) -> None:
+    """Makes sure that the store has a tile and, if it is symmetric, the tile's mirror image."""
+
+    def reopen(mode: str) -> Any:
+        if not folder.exists():
+            raise FileNotFoundError(
+                f"The store {folder} is gone, or this worker cannot see it. A cluster needs a "
+                "file system that all its machines share, under one path."
+            )
+        if (array := _open(folder, mode)).attrs.asdict() != attributes:
+            raise ValueError(f"Another job has replaced the store {folder}. Choose another path.")
+        return array
+
+    array, values, lacking = reopen("r"), None, []
+    for place in [tile, tile[::-1]] if matrix.y is None and tile[0] != tile[1] else [tile]:
+        if not _file(array, place).exists():
+            lacking.append(place)
+        elif (found := _load(array, place)) is not None:
+            values = found if place == tile else found.T
+        else:
+            lacking.append(place)
+            progress.warn(
+                RuntimeWarning(
+                    f"The tile {_file(array, place)} is truncated or damaged. It is written "
+                    "again, as is any other such tile."
+                )
+            )
+    if not lacking:
+        return
+    values = matrix.compute(tile) if values is None else values
+    array = reopen("r+")
+    try:
+        for place in lacking:
+            array[place] = values if place == tile else values.T
+    except OSError as error:
+        message = f"Cannot write to {folder}: {error.strerror}. Free space or allow writing."
+        raise OSError(error.errno, f"{message} {_AGAIN}") from None
+
+
+def read(array: Any, grid: Grid | None = None) -> Iterator[tuple[Tile, Array]]:
+    """Every tile of a store's grid, or of a leading part of that grid."""
+    for tile in (grid or grid_of(array)).tiles():
+        if (values := _load(array, tile)) is None:
+            raise ValueError(
+                f"The tile at row {tile[0].start:,}, column {tile[1].start:,} of {array.store} is "
+                f"unfinished or damaged. Call nk.gram again. {_AGAIN}"
+            )
+        yield tile, values
