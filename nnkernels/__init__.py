@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from nnkernels.gp.solvers import JitterWarning
     from nnkernels.saving import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NNGP",

@@ -49,16 +49,21 @@ def _cuda_problem() -> str | None:
     return None
 
 
+def _free(xp: Any) -> int:
+    if xp is np:
+        return int(psutil.virtual_memory().available)
+    return int(xp.cuda.Device().mem_info[0] + xp.get_default_memory_pool().free_bytes())
+
+
+def fits(shape: tuple[int, ...], xp: Any) -> bool:
+    """Whether there is memory for a float64 array."""
+    return (needed := 8 * math.prod(shape)) < 2**24 or needed <= _free(xp)
+
+
 def require_memory(shape: tuple[int, ...], xp: Any, cure: str) -> None:
     """Refuses a float64 array that will not fit, before the system kills the process for it."""
-    needed = 8 * math.prod(shape)
-    if needed < 2**24:
-        return
-    if xp is np:
-        free = psutil.virtual_memory().available
-    else:
-        free = xp.cuda.Device().mem_info[0] + xp.get_default_memory_pool().free_bytes()
-    if needed > free:
+    if not fits(shape, xp):
+        needed, free = 8 * math.prod(shape), _free(xp)
         raise MemoryError(
             f"A {' x '.join(f'{n:,}' for n in shape)} array is too large: it needs "
             f"{needed / 1e9:,.1f} GB of {'' if xp is np else 'GPU '}memory, and "

@@ -1,6 +1,7 @@
 """The `nnkernels` command."""
 
 import contextlib
+import importlib
 import re
 import time
 import warnings
@@ -26,6 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+PLAIN = (ValueError, TypeError, OSError, MemoryError, OverflowError, RuntimeError, ImportError)
 DATA = f"A folder of images, an .npy or .npz file, or one of {', '.join(sources.NAMES)}."
 Model = Annotated[str | None, Option(help=f"{', '.join(nk.models.MODELS)}. [default: cnn_gp]")]
 Depth = Annotated[int | None, Option(help="The model's depth. [default: the model's own]")]
@@ -38,6 +40,7 @@ Count = Annotated[
     int | None, Option(min=1, help="Use only the first so many; of a folder, evenly by class.")
 ]
 Labels = Annotated[Path | None, Option(help="An .npy file of labels, for data that has none.")]
+Scheduler = Annotated[str | None, Option(help="A Dask scheduler's address: its workers compute.")]
 
 
 @app.command()
@@ -59,6 +62,8 @@ def classify(
     n_inducing: Annotated[int | None, Option(min=1, help="Approximate with so many.")] = None,
     precision: Precision = "float32",
     device: Device = "auto",
+    store: Annotated[Path | None, Option(help="Keep TRAIN's matrix here, to resume.")] = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Fit a GP classifier to TRAIN, and print its accuracy on TEST."""
     with _plain_errors(), contextlib.ExitStack() as stack:
@@ -77,7 +82,9 @@ def classify(
         known, new = _match(known, new)
 
         began = time.perf_counter()
-        classifier = nk.GPClassifier(kernel, noise_var=noise_var, n_inducing=n_inducing)
+        classifier = nk.GPClassifier(
+            kernel, noise_var=noise_var, n_inducing=n_inducing, store=store, client=scheduler
+        )
         probabilities = classifier.fit(known.images, known.labels).predict_proba(new.images)
         predicted = classifier.classes_[probabilities.argmax(1)]
         seconds = time.perf_counter() - began
@@ -88,6 +95,8 @@ def classify(
             right, columns["label"] = predicted == new.labels, new.labels
             typer.echo(f"accuracy: {right.mean():.2%} ({right.sum():,} of {len(right):,})")
         typer.echo(f"time: {seconds:.1f} s, with {len(known.images):,} training inputs")
+        if classifier.solver_ != "cholesky":
+            typer.echo(f"solver: {classifier.solver_}")
         if table:
             reports.write_table(table, columns, "utf-8-sig")
         if confusion and picture:
@@ -97,7 +106,7 @@ def classify(
 @app.command()
 def gram(
     data: Annotated[str, Argument(help=f"{DATA} A data set's name gives its training split.")],
-    out: Annotated[Path, Option(help="The .npy file to write.")],
+    out: Annotated[Path, Option(help="An .npy file, or a .zarr store, which can be resumed.")],
     model: Model = None,
     depth: Depth = None,
     spec: Spec = None,
@@ -106,14 +115,21 @@ def gram(
     n: Count = None,
     precision: Precision = "float32",
     device: Device = "auto",
+    scheduler: Scheduler = None,
 ) -> None:
     """Write the kernel matrix of DATA. A folder's images are in order of class, then of name."""
     with _plain_errors(), contextlib.ExitStack() as stack:
         kernel = _kernel(model, depth, spec, precision, device)
-        file = _output(stack, out, [".npy"], [data, spec])
+        stored = out.suffix.lower() == ".zarr"
+        file = None if stored else _output(stack, out, [".npy", ".zarr"], [data, spec])
         images = sources.read(data, "train", n, _size(resize), None, _shape(input_shape)).images
         began = time.perf_counter()
-        np.save(file, kernel(images))
+        if file is None:
+            nk.gram(kernel, images, store=out, client=scheduler)
+        else:
+            np.save(
+                file, nk.gram(kernel, images, client=scheduler) if scheduler else kernel(images)
+            )
     typer.echo(f"{out}: {len(images):,} x {len(images):,}, in {time.perf_counter() - began:.1f} s")
 
 
@@ -126,14 +142,31 @@ def sweep(
 ) -> None:
     """Run NOTEBOOK for every combination of values. Run it again to resume."""
     with _plain_errors():
-        try:
-            from nnkernels.notebook import sweeps
-        except ImportError as error:
-            raise RuntimeError(f"{error}. Install nnkernels with its book extra.") from None
+        sweeps = _book_module("sweeps")
         failed = sweeps.sweep(notebook, sweeps.read_grid(grid), out, jobs, typer.echo)
         typer.echo(f"Results: {out / 'results.csv'} and {out / 'summary.png'}")
         if failed:
             raise RuntimeError(f"{failed} run(s) failed. The same command tries them again.")
+
+
+@app.command()
+def book(
+    out: Annotated[
+        Path, Option(help="A new folder, for the book and the notebooks it comes from.")
+    ],
+    run: Annotated[bool, Option(help="Run the notebooks, or show their saved outputs.")] = True,
+    jobs: Annotated[int, Option(min=1, help="How many notebooks to run at once.")] = 1,
+) -> None:
+    """Build the book from the notebooks that come with the library."""
+    with _plain_errors():
+        typer.echo(f"The book: {_book_module('build').bundled(out, run, jobs)}")
+
+
+def _book_module(name: str) -> Any:
+    try:
+        return importlib.import_module(f"nnkernels.notebook.{name}")
+    except ImportError as error:
+        raise ImportError(f"{error}. Install nnkernels with its book extra.") from None
 
 
 @contextlib.contextmanager
@@ -143,7 +176,7 @@ def _plain_errors() -> Iterator[None]:
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
         try:
             yield
-        except (ValueError, TypeError, OSError, MemoryError, OverflowError, RuntimeError) as error:
+        except PLAIN as error:
             typer.echo(f"Error: {error}", err=True)
             raise typer.Exit(1) from None
 

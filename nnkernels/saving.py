@@ -1,8 +1,9 @@
 """Fitted models on disk: one NumPy .npz archive of arrays and JSON, with nothing to execute.
 
-The array "header" is JSON text: {"format": "nnkernels-model", "version": 1, "class", "params",
+The array "header" is JSON text: {"format": "nnkernels-model", "version": 2, "class", "params",
 "state"}. In the last two, {"array": name} stands for another array of the archive, and "kernel",
-"posterior", "objects", "list" and "tuple" tag the other values that JSON lacks.
+"posterior", "objects", "list" and "tuple" tag the other values that JSON lacks. Version 1 had no
+"solver_", and no factor as a list of panels.
 """
 
 import json
@@ -21,10 +22,13 @@ from nnkernels.gp.posteriors import Posterior
 from nnkernels.gp.regression import GPRegressor
 from nnkernels.kernels.base import Kernel
 
-FORMAT, VERSION = "nnkernels-model", 1
+FORMAT, VERSION = "nnkernels-model", 2
 
-# Version 1 stores these attributes. Renaming one needs a new version and a migration in `load`.
-_GP = ["kernel_", "kernel_scale_", "noise_var_", "jitter_", "basis_", "_posteriors", "_evidence"]
+# A file stores these attributes. Renaming one needs a new version and a migration in `load`.
+_GP = [
+    *("kernel_", "kernel_scale_", "noise_var_", "jitter_", "basis_", "solver_"),
+    *("_posteriors", "_evidence"),
+]
 STATE: dict[type, list[str]] = {
     GPRegressor: [*_GP, "_shift", "_unit", "_left_out"],
     GPClassifier: [*_GP, "classes_", "_temperature"],
@@ -41,7 +45,8 @@ _NAMES = "feature_names_in_"  # Only a model fitted on a data frame has it.
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Writes a fitted estimator, `Standardizer` or `ZCA` to exactly `path`.
 
-    The file is replaced only once the new one is complete. It holds the training inputs.
+    The file is replaced only once the new one is complete. It holds the training inputs, and
+    needs no store. It keeps no client, so the loaded model predicts in its own process.
     """
     if type(model) not in STATE:
         kinds = ", ".join(kind.__name__ for kind in STATE)
@@ -49,11 +54,12 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     check_is_fitted(model)
     names = [*STATE[type(model)], "n_features_in_", *([_NAMES] if hasattr(model, _NAMES) else [])]
     arrays: dict[str, Any] = {}
+    params = {k: v for k, v in model.get_params(deep=False).items() if k != "client"}
     header = {
         "format": FORMAT,
         "version": VERSION,
         "class": type(model).__name__,
-        "params": {k: _encode(v, arrays) for k, v in model.get_params(deep=False).items()},
+        "params": {k: _encode(v, arrays) for k, v in params.items()},
         "state": {name: _encode(getattr(model, name), arrays) for name in names},
     }
     with atomic(path) as file:
@@ -69,6 +75,8 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         case np.ndarray() if value.dtype != object:
             arrays[name := f"array_{len(arrays)}"] = value
             return {"array": name}
+        case os.PathLike():
+            return os.fspath(value)
         case Kernel():
             return {"kernel": value.to_spec()}
         case np.ndarray() | list() | tuple():
@@ -116,6 +124,8 @@ def _restore(header: dict[str, Any], archive: Any) -> Any:
 
     kind = {kind.__name__: kind for kind in STATE}[header["class"]]
     model, state = kind(**{k: decode(v) for k, v in header["params"].items()}), header["state"]
+    if header["version"] == 1:
+        state["solver_"] = "cholesky"
     for name in [*STATE[kind], "n_features_in_", *([_NAMES] if _NAMES in state else [])]:
         setattr(model, name, decode(state[name]))
     return model

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -138,3 +139,19 @@ def test_flat_rows_with_float_labels_match_numbered_folders(digits):
     assert "(3 of 3)" in run("classify train rows.npz --depth 2 --input-shape 28x28").stdout
     np.savez("rows.npz", X=digits[:3], y=[0.0, np.nan, 2.0])
     assert "labels[1] contains NaN" in run("classify train rows.npz").stderr
+
+
+def test_a_store_from_gram_serves_classify_and_no_other_network():
+    assert run("gram both.npz --depth 2 --out K.zarr").exit_code == 0
+    assert run("gram both.npz --depth 2 --out K.npy").exit_code == 0
+    assert (zarr.open("K.zarr")[:] == np.load("K.npy")).all()
+    stored, plain = (
+        run(f"classify both.npz both.npz --depth 2 {s}") for s in ("--store K.zarr", "")
+    )
+    assert stored.exit_code == 0 and stored.output.split("time")[0] == plain.output.split("time")[0]
+    assert "another kernel" in run("gram both.npz --depth 3 --out K.zarr").output
+
+
+def test_the_book_is_not_built_over_other_files():
+    result = run("book --out train")
+    assert result.exit_code == 1 and "train is not empty" in result.output

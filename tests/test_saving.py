@@ -92,6 +92,15 @@ def test_damaged_or_foreign_files_are_named(saved):
         nk.load(saved)
 
 
+def test_a_file_of_format_version_2_still_opens():
+    """The file was written by release 0.2.0, with panels of 4 rows. Never make it again."""
+    old, x = nk.load(Path(__file__).parent / "saved" / "regressor-2.npz"), X[::10]
+    new = nk.GPRegressor(nk.Matern(), noise_var=0.1).fit(x, x[:, 0])
+    assert (old.solver_, old.store, old.client) == ("blocked_cholesky", "K.zarr", None)
+    np.testing.assert_allclose(old.predict(X, return_std=True), new.predict(X, return_std=True))
+    np.testing.assert_allclose(old.leave_one_out(), new.leave_one_out())
+
+
 def test_files_of_format_version_1_still_open():
     """The files were written by release 0.1.0. Never make them again."""
     folder, x = Path(__file__).parent / "saved", X[::10]

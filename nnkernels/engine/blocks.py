@@ -17,8 +17,19 @@ class PrecisionWarning(UserWarning):
     """float32, or an activation's series, may not be accurate for this network and these inputs."""
 
 
-def gram(program: Program, x: Array, y: Array | None, precision: str, xp: Any, kinds: int) -> Array:
-    """The matrices of the program's last `kinds`, computed with `xp`, where the inputs live."""
+def gram(
+    program: Program,
+    x: Array,
+    y: Array | None,
+    precision: str,
+    xp: Any,
+    kinds: int,
+    kept: list[Tables] | None = None,
+) -> Array:
+    """The matrices of the program's last `kinds`, computed with `xp`, where the inputs live.
+
+    If x is one block, its tables are left in `kept`, for the next call with the same x.
+    """
     symmetric, home = y is None, namespace(x, y)
     y = x if y is None else y
     n, m = len(x), len(y)
@@ -36,7 +47,9 @@ def gram(program: Program, x: Array, y: Array | None, precision: str, xp: Any, k
             for images in [x] if symmetric else [x, y]:
                 job.try_extremes(images)
             for row in range(0, n, job.block):
-                rows = job.tabulate(x[row : row + job.block])
+                rows = kept[0] if kept else job.tabulate(x[row : row + job.block])
+                if kept is not None and n <= job.block:
+                    kept[:] = [rows]
                 for column in range(0, row + 1 if symmetric else m, job.block):
                     place = Place(row, column, symmetric)
                     columns = rows if place.diagonal else job.tabulate(y[column:][: job.block])

@@ -12,8 +12,9 @@ from sklearn.utils.validation import column_or_1d
 from nnkernels import checks
 from nnkernels.arrays import Array, move, namespace, require_memory
 from nnkernels.gp import laplace
-from nnkernels.gp.estimator import GaussianProcess, Training
+from nnkernels.gp.estimator import GaussianProcess
 from nnkernels.gp.posteriors import Prior
+from nnkernels.gp.training import Training
 from nnkernels.kernels.base import Kernel
 
 METHODS = ("least_squares", "laplace")
@@ -24,7 +25,7 @@ class GPClassifier(ClassifierMixin, GaussianProcess):
 
     "least_squares" regresses on +1 for the true class and -1 for the others, in one solve. Its
     probabilities are a softmax of the scores, at the temperature that best predicts the training
-    labels from their leave-one-out scores.
+    labels from their leave-one-out scores; the two large solvers score up to 2,000 of the inputs.
 
     "laplace" uses a logistic likelihood, and one class against the rest if there are over two. It
     takes several solves and keeps an n x n factor, per class. Its evidence is the classes' mean.
@@ -37,10 +38,11 @@ class GPClassifier(ClassifierMixin, GaussianProcess):
         optimize: tunes the kernel's parameters, and for least squares the noise, by the evidence.
         n_inducing: approximates the kernel through this many random training inputs (Nystrom).
         random_state: chooses those inputs.
+        solver, store, client: as for `GPRegressor`. "laplace" needs the "cholesky" solver.
 
     Attributes:
         classes_: the labels, in the order of the columns of `predict_proba`.
-        kernel_, noise_var_, kernel_scale_, jitter_, basis_: as for `GPRegressor`.
+        kernel_, noise_var_, kernel_scale_, jitter_, basis_, solver_: as for `GPRegressor`.
     """
 
     def __init__(
@@ -53,15 +55,19 @@ class GPClassifier(ClassifierMixin, GaussianProcess):
         optimize: bool = False,
         n_inducing: int | None = None,
         random_state: Any = 0,
+        solver: str = "auto",
+        store: Any = None,
+        client: Any = None,
     ) -> None:
         self.kernel, self.method, self.noise_var = kernel, method, noise_var
         self.kernel_scale, self.optimize = kernel_scale, optimize
         self.n_inducing, self.random_state = n_inducing, random_state
+        self.solver, self.store, self.client = solver, store, client
 
     def fit(self, X: Any, y: Any) -> Self:
         """Conditions on one label per input."""
         checks.choice("method", self.method, METHODS)
-        job = Training(self, X, y)
+        job = Training(self, X, y, 'method="laplace"' if self.method == "laplace" else None)
         classes, codes = _encode(y)
         # Two classes need one column: the other is its negative.
         columns = np.arange(len(classes))[-1 if len(classes) == 2 else 0 :]
@@ -76,11 +82,11 @@ class GPClassifier(ClassifierMixin, GaussianProcess):
     def _fit_least_squares(self, X: Any, job: Training, signs: Array, codes: Array) -> None:
         if self.optimize:
             job.tune(1.0, lambda prior, noise: prior.condition(noise, signs).evidence(signs))
-        prior = job.prior(job.kernel)
+        prior = job.final_prior()
         fit = prior.condition(job.noise, signs, last=True)
-        scores = move(prior.leave_one_out(fit, job.noise, signs)[0], np)
+        rows, scores = prior.held_out(fit, job.noise, signs)
         self._keep(X, job, [fit.posterior.to(np, variances=False)], fit.evidence(signs), fit.jitter)
-        self._temperature: float | None = _calibrate(_per_class(scores), codes)
+        self._temperature: float | None = _calibrate(_per_class(scores), codes[rows])
 
     def _fit_laplace(self, X: Any, job: Training, signs: Array) -> None:
         columns = [signs[:, i] for i in range(signs.shape[1])]
@@ -92,7 +98,7 @@ class GPClassifier(ClassifierMixin, GaussianProcess):
 
         if self.optimize:
             job.tune(None, evidence)
-        prior = job.prior(job.kernel)
+        prior = job.final_prior()
         fits, values = zip(*(laplace.fit_mode(prior, job.noise, v) for v in columns), strict=True)
         jitter = max(fit.jitter for fit in fits)
         self._keep(X, job, [fit.posterior for fit in fits], float(np.mean(values)), jitter)

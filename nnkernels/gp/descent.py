@@ -1,22 +1,24 @@
 """What an infinitely wide network predicts while gradient descent trains it on squared loss."""
 
+import copy
 import math
 import warnings
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.utils.validation import validate_data
 
 from nnkernels import checks, inputs, progress
 from nnkernels.arrays import Array, device_namespace, move, namespace, require_memory
 from nnkernels.engine.blocks import PrecisionWarning
-from nnkernels.gp.estimator import BLOCK_ENTRIES, read
+from nnkernels.gp.estimator import BLOCK_ENTRIES, Estimator
+from nnkernels.gp.training import read, rounding
 from nnkernels.kernels.network import NTK
 from nnkernels.networks.models import mlp
 
 
-class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
+class GradientDescent(MultiOutputMixin, RegressorMixin, Estimator):
     """The mean and spread of a trained network's predictions, over its random initial weights.
 
     The loss is the sum of (f(x) - y)^2 / 2 over outputs, averaged over the n training inputs X.
@@ -52,7 +54,7 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise TypeError(f"kernel must be nk.NTK(network), not {self.kernel!r:.80}.")
         if y is None:
             raise ValueError("GradientDescent requires y to be passed, but the target y is None.")
-        kernel = NTK(**(self.kernel or NTK(mlp())).get_params(deep=False))
+        kernel = copy.deepcopy(self.kernel or NTK(mlp()))
         xp, x, y = device_namespace(kernel.device), read(X, least=1), inputs.real_array(y, "y")
         if y.ndim not in (1, 2) or len(y) != len(x) or not y.size:
             raise ValueError(
@@ -63,7 +65,7 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
         nngp, ntk = kernel.both(move(x, xp))
         values, vectors = xp.linalg.eigh(ntk)
         # An eigenvalue within rounding of zero is a direction that training cannot move.
-        floor = 5e-7 * (kernel.precision == "float32") * (ntk.diagonal() @ vectors**2)
+        floor = rounding(kernel) * (ntk.diagonal() @ vectors**2)
         floor = xp.maximum(floor, len(x) * np.finfo(float).eps * values[-1])
         kept, targets = values > floor, vectors.T @ move(y, xp).astype(float)
         lost = float(xp.linalg.norm(targets[~kept])) > 1e-3 * float(xp.linalg.norm(targets))
@@ -103,14 +105,9 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
         The outputs are independent and share the deviations (n,) and the covariance (n, n).
         `time` overrides the model's. A list of times adds a first axis to each result.
         """
-        check_is_fitted(self)
         if return_std and return_cov:
             raise ValueError("Ask for return_std or return_cov, not both.")
-        x, time = read(X), self.time if time is None else time
-        if x.ndim == 2 == self.basis_.ndim:
-            validate_data(
-                self, X if hasattr(X, "columns") else x, reset=False, skip_check_array=True
-            )
+        x, time = self._inputs(X), self.time if time is None else time
         kernel, times, n = self.kernel_, _times(time), len(self.basis_)
         if max(times) > self._horizon:
             warnings.warn(
@@ -150,11 +147,6 @@ class GradientDescent(MultiOutputMixin, RegressorMixin, BaseEstimator):
             for parts in zip(*progress.by_rows(block, len(x), n, step), strict=True)
         )
         return (mean, spread) if return_std or return_cov else mean
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        return tags
 
 
 def _times(time: Any) -> list[float]:

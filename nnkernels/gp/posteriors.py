@@ -4,10 +4,13 @@ Here `noise` is one variance or one per training input, and `targets` is (n, out
 """
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnkernels.arrays import Array, move, namespace
-from nnkernels.gp import solvers
+from nnkernels.gp import blocked, solvers
 
 
 class Posterior(NamedTuple):
@@ -17,13 +20,14 @@ class Posterior(NamedTuple):
     """
 
     weights: Array
-    basis: Array | None = None  # A lower Cholesky factor, or None if variances are not needed.
+    basis: Array = None  # A lower Cholesky factor, whole or in panels. None gives no variances.
     inner: Array | None = None  # Another, only with inducing points.
     noise: float = 0.0
 
     def to(self, xp: Any, variances: bool = True) -> "Posterior":
         """A copy on another device, without the factors unless `variances`."""
-        basis, inner = (None if f is None or not variances else move(f, xp) for f in self[1:3])
+        factors = self[1:3] if variances else (None, None)  # Panels stay on the host.
+        basis, inner = (f if isinstance(f, list | None) else move(f, xp) for f in factors)
         return Posterior(move(self.weights, xp), basis, inner, self.noise)
 
     def explained(self, cross: Array, full: bool = False) -> Array:
@@ -32,6 +36,8 @@ class Posterior(NamedTuple):
         def square(root: Array) -> Array:
             return root.T @ root if full else (root * root).sum(0)
 
+        if isinstance(self.basis, list):
+            return square(blocked.solve_lower(self.basis, cross.T))
         root = solvers.solve_lower(self.basis, cross.T)
         if self.inner is None:
             return square(root)
@@ -44,7 +50,7 @@ class Fit(NamedTuple):
     posterior: Posterior
     fitted: Array  # The posterior mean at the training inputs.
     alpha: Array  # C^-1 targets.
-    log_det: float  # Of C. It is -inf for inducing points without noise.
+    log_det: float  # Of C. It is -inf for inducing points without noise, and NaN if unknown.
     jitter: float
 
     def evidence(self, targets: Array) -> float:
@@ -55,14 +61,29 @@ class Fit(NamedTuple):
         return -(float((targets * self.alpha).sum()) + targets.shape[1] * constant) / 2
 
 
-class Exact:
+class Prior(ABC):
+    """A covariance of the training inputs, in a form that can be solved."""
+
+    @abstractmethod
+    def condition(self, noise: Array, targets: Array, last: bool = False) -> Fit:
+        """If this is the `last` use of the prior, it may be overwritten to save memory."""
+
+    @abstractmethod
+    def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
+        """Each training input's posterior mean and variance, given all the others."""
+
+    def held_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
+        """Some training inputs' indices, and means at them that did not see their targets."""
+        return np.arange(len(targets)), move(self.leave_one_out(fit, noise, targets)[0], np)
+
+
+class Exact(Prior):
     """The prior given by the whole kernel matrix, whose relative error is about `rounding`."""
 
     def __init__(self, matrix: Array, rounding: float) -> None:
         self.matrix, self.rounding = matrix, rounding
 
     def condition(self, noise: Array, targets: Array, last: bool = False) -> Fit:
-        """If this is the `last` use of the prior, its matrix is overwritten to save memory."""
         xp, matrix = namespace(targets), self.matrix if last else self.matrix.copy()
         factor, jitter = solvers.cholesky(matrix, noise, self.rounding)
         alpha = solvers.solve(factor, targets)
@@ -74,12 +95,11 @@ class Exact:
         return Fit(Posterior(alpha, factor), fitted, alpha, log_det, jitter)
 
     def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
-        """Each training input's posterior mean and variance, given all the others."""
         variance = 1 / solvers.inverse_diagonal(fit.posterior.basis)
         return targets - fit.alpha * variance[:, None], variance - noise - fit.jitter
 
 
-class Nystrom:
+class Nystrom(Prior):
     """The prior K[:, z] K[z, z]^-1 K[z, :] of inducing inputs z, as m features per input.
 
     Predictions add back the prior variance that the features miss, so error bars still widen away
@@ -110,13 +130,10 @@ class Nystrom:
         return Fit(posterior, fitted, alpha, log_det, max(jitter, self.jitter))
 
     def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
-        """As `Exact.leave_one_out`, keeping the inducing inputs as they are."""
+        """The inducing inputs stay as they are."""
         xp, root = namespace(targets), solvers.solve_lower(fit.posterior.inner, self.features)
         leverage = xp.einsum("mn,mn->n", root, root)
         spare = xp.maximum(1 - leverage, 1e-12)
         missed = self.diagonal - xp.einsum("mn,mn->n", self.features, self.features)
         mean = targets - (targets - fit.fitted) / spare[:, None]
         return mean, missed + fit.posterior.noise * leverage / spare
-
-
-Prior = Exact | Nystrom

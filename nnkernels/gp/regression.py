@@ -11,7 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from nnkernels import checks, inputs
 from nnkernels.arrays import Array, move, namespace
-from nnkernels.gp.estimator import GaussianProcess, Training, read, scale_for
+from nnkernels.gp.estimator import MEANS_ONLY, GaussianProcess
+from nnkernels.gp.training import Training, read, scale_for
 from nnkernels.kernels.base import Kernel
 
 
@@ -34,6 +35,11 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
             `normalize_y`, the noise is then one share of each output's variance.
         n_inducing: approximates the kernel through this many random training inputs (Nystrom).
         random_state: chooses those inputs.
+        solver: "auto" takes the first of these that fits in memory: "cholesky", for at most 25,000
+            inputs; "blocked_cholesky", on one triangle; "conjugate_gradients", which needs a
+            store and gives means alone. The last two run on the host.
+        store: a path at which `gram` keeps the training matrix, so that a fit can be resumed.
+        client: a Dask client or a scheduler's address, to compute the kernel in fit and predict.
 
     Attributes:
         kernel_: the kernel used, after any tuning.
@@ -41,6 +47,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
         kernel_scale_: the number that multiplied the kernel.
         jitter_: what had to be added to the diagonal of the scaled kernel; usually 0.
         basis_: the training inputs, or the inducing ones.
+        solver_: the solver used.
     """
 
     def __init__(
@@ -53,10 +60,14 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
         optimize: bool = False,
         n_inducing: int | None = None,
         random_state: Any = 0,
+        solver: str = "auto",
+        store: Any = None,
+        client: Any = None,
     ) -> None:
         self.kernel, self.noise_var, self.kernel_scale = kernel, noise_var, kernel_scale
         self.normalize_y, self.optimize = normalize_y, optimize
         self.n_inducing, self.random_state = n_inducing, random_state
+        self.solver, self.store, self.client = solver, store, client
 
     def fit(self, X: Any, y: Any) -> Self:
         """Conditions on targets `y` of shape (n,) or (n, outputs)."""
@@ -81,7 +92,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
             )
 
         # Outputs share one factorisation, unless normalising gave them different noises.
-        prior, shared = job.prior(job.kernel), len(set(noises)) == 1
+        prior, shared = job.final_prior(), len(set(noises)) == 1
         groups = [targets] if shared else [targets[:, i : i + 1] for i in range(len(noises))]
         posteriors, evidence, jitter, left_out = [], -len(y) * np.log(unit).sum(), 0.0, []
         for group, noise in zip(groups, noises.tolist(), strict=False):
@@ -126,6 +137,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
         and the inducing inputs stay those of the whole training set.
         """
         check_is_fitted(self)
+        if self.solver_ == "conjugate_gradients":
+            raise ValueError(MEANS_ONLY)
         mean, variance = self._left_out
         return self._in_target_units(mean, variance.clip(0), "variance" if return_std else None)
 

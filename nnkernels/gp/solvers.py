@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,22 +22,34 @@ def cholesky(matrix: Array, noise: Array = 0.0, rounding: float = 0.0) -> tuple[
 
     `rounding` is the relative error of the entries, if above float64's. Overwrites `matrix`.
     """
-    xp, n = namespace(matrix), len(matrix)
+    xp = namespace(matrix)
     matrix = xp.ascontiguousarray(matrix)
-    diagonal = matrix.diagonal().copy()
+
+    def attempt(diagonal: Array, floor: Array) -> Array | None:
+        xp.fill_diagonal(matrix, diagonal)
+        factor = _factor_on_host(matrix) if xp is np else _factor_on_device(matrix)
+        if factor is not None and bool((factor.diagonal() ** 2 > floor).all()):
+            return _clear_upper(factor)
+        for row in range(len(matrix)) if xp is np else ():  # LAPACK left one triangle alone.
+            matrix[row, row + 1 :] = matrix[row + 1 :, row]
+        return None
+
+    return with_jitter(attempt, matrix.diagonal().copy(), noise, rounding)
+
+
+def with_jitter(
+    attempt: Callable[[Array, Array], Any], diagonal: Array, noise: Array, rounding: float
+) -> tuple[Any, float]:
+    """The first factor that `attempt(diagonal, floor of squared pivots)` finds, and its jitter."""
+    xp, n = namespace(diagonal), len(diagonal)
     size = float((diagonal / n).sum()) or 1.0
     rounding = max(rounding, 10 * n * float(np.finfo(float).eps))
     for jitter in [0.0, *(size * share for share in JITTERS if share > rounding)]:
-        xp.fill_diagonal(matrix, diagonal + noise + jitter)
-        factor = _factor_on_host(matrix) if xp is np else _factor_on_device(matrix)
         # Rounding can let a singular matrix through, with pivots that are mere noise. Those of a
         # positive semidefinite matrix plus noise and jitter are never below the two.
         floor = xp.maximum((noise + jitter) / 2, rounding * diagonal)
-        if factor is not None and bool((factor.diagonal() ** 2 > floor).all()):
-            return _clear_upper(factor), jitter
-        if xp is np:  # LAPACK left the other triangle alone.
-            for row in range(n):
-                matrix[row, row + 1 :] = matrix[row + 1 :, row]
+        if (factor := attempt(diagonal + noise + jitter, floor)) is not None:
+            return factor, jitter
     raise np.linalg.LinAlgError(
         f"The {n} x {n} kernel matrix is not positive definite, even with {JITTERS[-1]:.0%} of its "
         'mean diagonal added. Use precision="float64", or raise noise_var.'

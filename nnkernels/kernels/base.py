@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -44,6 +46,10 @@ class Kernel(ABC):
     def _cost(self, x: Array, y: Array | None) -> float:
         """Roughly the arithmetic of one entry. Refuses inputs that a call would, without a call."""
         return x[:1].size
+
+    def _against(self, x: Array) -> Callable[[Array | None], Array]:
+        """The kernel with x fixed, which may keep its work on x from one y to the next."""
+        return partial(self, x)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The kernel's arguments and, if `deep`, those of its parts, as in `network__depth`."""

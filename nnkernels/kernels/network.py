@@ -1,5 +1,6 @@
 """The kernels of an infinitely wide network."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
@@ -31,9 +32,15 @@ class _NetworkKernel(Elementary):
     def _gram(self, x: Array, y: Array | None) -> Array:
         return self._matrices(x, y, 1)[0]
 
-    def _matrices(self, x: Array, y: Array | None, kinds: int) -> Array:
+    def _matrices(self, x: Array, y: Array | None, kinds: int, kept: Any = None) -> Array:
         program, xp = lower(self.network, x.shape[1:], self._tangent), device_namespace(self.device)
-        return blocks.gram(program, x, y, self.precision, xp, kinds)
+        return blocks.gram(program, x, y, self.precision, xp, kinds, kept)
+
+    def _against(self, x: Array) -> Callable[[Array | None], Array]:
+        if type(self).__call__ is not Elementary.__call__:  # A user's subclass has its own values.
+            return super()._against(x)
+        kept: list[Any] = []
+        return lambda y: self._matrices(*inputs.batches(x, y, self.input_shape), 1, kept)[0]
 
     def _diag(self, x: Array) -> Array:
         program = lower(self.network, x.shape[1:], self._tangent)

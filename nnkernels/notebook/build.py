@@ -19,10 +19,9 @@ import papermill
 
 from nnkernels import checks
 from nnkernels.notebook import scoreboard
-from nnkernels.notebook.results import RESULTS, store
+from nnkernels.notebook.results import RESULTS, ROOT, store
 from nnkernels.notebook.runs import CHECKPOINTS
 
-ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "_build"
 
 
@@ -41,21 +40,39 @@ def execute(source: Any, target: Path, **parameters: Any) -> None:
 
 
 def book(notebooks: list[Path]) -> None:
-    source = BUILD / "source"
-    for folder in (source, BUILD / "html", BUILD / ".doctrees"):
+    for folder in (BUILD / "source", BUILD / "html", BUILD / ".doctrees"):
         shutil.rmtree(folder, ignore_errors=True)
-    for name in ("book", "nnkernels"):  # The manual prints parts of the library.
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    _build(BUILD / "source", ROOT, notebooks, int(os.environ.get("JOBS", "1")))
+    print(f"The book: {BUILD / 'html' / 'index.html'}")
+
+
+def bundled(out: Path, run: bool, jobs: int) -> Path:
+    """Builds the book into `out`, and gives its first page. Readers may edit the copied sources."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise FileExistsError(f"{out} is not empty. Give --out a new folder, or delete that one.")
+    os.environ["TQDM_DISABLE"] = "1"
+    notebooks = sorted((ROOT / "notebooks").glob("*.ipynb")) if run else []
+    _build(out / "source", out, notebooks, jobs)
+    (out / "_build" / "html").rename(out / "html")
+    shutil.rmtree(out / "_build")
+    return out / "html" / "index.html"
+
+
+def _build(source: Path, out: Path, notebooks: list[Path], jobs: int) -> None:
+    """Copies the book to `source`, runs `notebooks` there, and writes `out`/_build/html."""
+    skip = shutil.ignore_patterns("__pycache__", ".*", "bundled")
+    # The manual prints parts of the library.
+    for folder in (ROOT / "book", ROOT / "notebooks", Path(__file__).parents[1]):
+        shutil.copytree(folder, source / folder.name, ignore=skip, copy_function=shutil.copyfile)
     for name in ("_config.yml", "_toc.yml"):
-        shutil.copy(ROOT / name, source)
-    with ProcessPoolExecutor(int(os.environ.get("JOBS", "1"))) as pool:
+        shutil.copyfile(ROOT / name, source / name)
+    with ProcessPoolExecutor(jobs) as pool:
         list(pool.map(execute, notebooks, [source / "notebooks" / n.name for n in notebooks]))
     _write_summaries(source)
-    program = Path(sys.executable).with_name("jupyter-book")
-    options = ["--path-output", str(ROOT), "-W", "--all", "--keep-going", "--quiet"]
-    if subprocess.run([program, "build", source, *options]).returncode:
-        sys.exit("The book did not build. The warnings above say why.")
-    print(f"The book: {BUILD / 'html' / 'index.html'}")
+    program = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
+    options = ["--path-output", str(out), "-W", "--all", "--keep-going", "--quiet"]
+    if subprocess.run([*program, "build", source, *options]).returncode:
+        raise RuntimeError("The book did not build. The warnings above say why.")
 
 
 def refresh(notebooks: list[Path]) -> None:

@@ -9,8 +9,9 @@ import pandas as pd
 from IPython.display import display
 
 RECORD = "nnkernels_record"  # The key of `record`'s contents in an output's metadata.
-_BUNDLED = Path(__file__).with_name("stored")  # Where a wheel carries book/results/.
-RESULTS = _BUNDLED if _BUNDLED.exists() else Path(__file__).parents[2] / "book" / "results"
+_BUNDLED = Path(__file__).with_name("bundled")  # Where a wheel carries the book's sources.
+ROOT = _BUNDLED if _BUNDLED.exists() else Path(__file__).parents[2]
+RESULTS = ROOT / "book" / "results"
 VERDICTS = {
     "reproduced": "we find the same, within the uncertainty",
     "partly": "some of it holds",

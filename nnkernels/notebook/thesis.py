@@ -12,6 +12,7 @@ from nnkernels.arrays import Array
 from nnkernels.data import datasets
 from nnkernels.data.datasets import Dataset
 from nnkernels.networks import models
+from nnkernels.notebook import paper
 
 FAMILIES = {"CNN-GP": models.cnn_gp, "ResCNN-GP": models.res_cnn_gp}
 
@@ -43,7 +44,7 @@ def separability(coordinates: Array, labels: Array) -> float:
 
 def percent(value: float, n: int) -> str:
     """A percentage of n trials, with its binomial standard error."""
-    return f"{value:.1f} ± {np.sqrt(value * (100 - value) / n):.1f}%"
+    return f"{value:.1f} ± {paper.error(value, n):.1f}%"
 
 
 def margin(values: Any) -> float:

@@ -44,7 +44,7 @@ def run(client: Any, work: Callable[[Any], Any], tiles: Iterator[Any]) -> Iterat
         return
     if not isinstance(client, distributed.Client):
         raise TypeError(
-            f"client must be a dask.distributed.Client or a scheduler's address, not {client!r:.80}."
+            f"client must be a Dask Client or a scheduler's address, not {client!r:.80}."
         )
     if client.status != "running":
         raise RuntimeError(
@@ -57,7 +57,7 @@ def run(client: Any, work: Callable[[Any], Any], tiles: Iterator[Any]) -> Iterat
         with contextlib.suppress(ValueError):  # Another job has just removed it.
             client.unregister_worker_plugin(name)
 
-    name, pending = f"{PREFIX}/{client.id}/{secrets.token_hex(8)}", {}
+    name, pending = f"{PREFIX}/{client.id}/{secrets.token_hex(8)}", dict[Any, Any]()
     client.register_plugin(_Carrier(work), name=name)
     finished = distributed.as_completed(loop=client.loop)
     try:

@@ -47,7 +47,7 @@ def gram(
     grid = matrix.grid(None if tile is None else checks.whole("tile", tile))
     if store is None:
         return tiles.gather(tiles.each(matrix.compute, grid, client), grid)
-    stores = tiles.extra("nnkernels.scale.store")
+    stores = tiles.stores()
     array = stores.prepare(store, matrix, grid)
     work = partial(stores.fill, matrix, array.store.root, array.attrs.asdict())
     for _ in tiles.each(work, stores.grid_of(array), client):

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.codecs import Crc32cCodec
 
 from nnkernels import progress
 from nnkernels.arrays import Array
@@ -62,7 +63,7 @@ def _create(folder: Path, grid: Grid, fingerprint: dict[str, Any]) -> None:
             chunks=grid.edges,
             dtype="float64",
             fill_value=np.nan,
-            compressors=zarr.codecs.Crc32cCodec(),
+            compressors=Crc32cCodec(),
             attributes={"format": FORMAT, "version": VERSION, "fingerprint": fingerprint},
             zarr_format=3,
         )
@@ -121,7 +122,7 @@ def _digest(x: Array | None) -> dict[str, Any] | None:
         return None
     digest, step = hashlib.sha256(), 2**18 // max(1, x[:1].size) or 1
     for row in range(0, len(x), step):
-        digest.update(np.ascontiguousarray(x[row : row + step], "<f8"))
+        digest.update(np.ascontiguousarray(x[row : row + step], "<f8").tobytes())
     shape = x.shape[:3] if x.shape[3:] == (1,) else x.shape
     return {"shape": list(shape), "sha256": digest.hexdigest()}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -39,12 +40,14 @@ class Grid(NamedTuple):
         return n * (n + 1) // 2 if triangle else n * m
 
 
-class Matrix(NamedTuple):
+class Matrix:
     """kernel(x, y), not yet computed."""
 
-    kernel: Kernel
-    x: Array
-    y: Array | None = None
+    def __init__(self, kernel: Kernel, x: Array, y: Array | None = None) -> None:
+        self.kernel, self.x, self.y, self.local = kernel, x, y, threading.local()
+
+    def __reduce__(self) -> Any:
+        return Matrix, (self.kernel, self.x, self.y)
 
     def grid(self, edge: int | None = None) -> Grid:
         """Cuts the matrix, after the kernel has checked that it takes such inputs."""
@@ -60,19 +63,24 @@ class Matrix(NamedTuple):
         return Grid(shape, edges, self.y is None)
 
     def compute(self, tile: Tile) -> Array:
-        rows, columns = tile
-        if self.y is None and rows == columns:
-            return move(self.kernel(self.x[rows]), np)
-        other = self.x if self.y is None else self.y
-        return move(self.kernel(self.x[rows], other[columns]), np)
+        (rows, columns), local = tile, self.local
+        if getattr(local, "rows", None) != rows:  # Tiles come row by row, and share that half.
+            local.rows, local.against = rows, self.kernel._against(self.x[rows])
+        if self.y is None:
+            return move(local.against(None if rows == columns else self.x[columns]), np)
+        return move(local.against(self.y[columns]), np)
 
 
-def extra(module: str) -> Any:
-    """Imports a module that needs Zarr or Dask."""
+def _extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"{error}. Install nnkernels with its scale extra.") from None
+
+
+def stores() -> Any:
+    """The module `store`, which is imported only when one is used."""
+    return _extra("nnkernels.scale.store")
 
 
 def each(work: Callable[[Tile], Any], grid: Grid, client: Any = None) -> Iterator[tuple[Tile, Any]]:
@@ -82,7 +90,7 @@ def each(work: Callable[[Tile], Any], grid: Grid, client: Any = None) -> Iterato
         if client is None:
             results = ((tile, progress.quietly(work, tile)) for tile in grid.tiles())
         else:
-            results = extra("nnkernels.scale.cluster").run(client, work, grid.tiles())
+            results = _extra("nnkernels.scale.cluster").run(client, work, grid.tiles())
         with contextlib.closing(results):
             for tile, (result, cautions) in results:
                 for caution in cautions:

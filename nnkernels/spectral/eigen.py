@@ -1,5 +1,6 @@
 """Eigenpairs, their extension to new points, and diffusion maps."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,10 @@ import scipy.linalg
 import scipy.sparse.linalg
 
 from nnkernels import checks
-from nnkernels.arrays import Array, move, namespace
+from nnkernels.arrays import Array, move, namespace, require_memory
 from nnkernels.inputs import real_array
+from nnkernels.scale import tiles
+from nnkernels.spectral import lanczos
 
 
 def unit_symmetric(matrix: Any) -> tuple[Array, float]:
@@ -31,12 +34,20 @@ def eigenpairs(matrix: Any, k: int | None = None) -> tuple[Array, Array]:
     Each vector's entry of largest magnitude is positive; among ties, the first.
 
     Args:
-        matrix: (n, n).
+        matrix: (n, n), or a store from `nk.gram`. For k up to n / 50, a store is read tile by
+            tile and need not fit in memory.
         k: how many of the largest to find. By default all.
     """
+    k = None if k is None else checks.whole("k", k)
+    if type(matrix).__module__.startswith("zarr.") and (stores := tiles.stores()).is_store(matrix):
+        grid = stores.grid_of(matrix)
+        if grid.symmetric and k and k <= grid.shape[0] // 50:
+            return _signed(*lanczos.largest(partial(stores.read, matrix), grid.shape[0], k))
+        require_memory((4, *grid.shape), np, f"Ask for at most k={grid.shape[0] // 50} eigenpairs.")
+        matrix = tiles.gather(stores.read(matrix), grid)
     matrix, size = unit_symmetric(matrix)
     xp, n = namespace(matrix), len(matrix)
-    k = n if k is None else checks.whole("k", k)
+    k = k or n
     if k > n:
         raise ValueError(f"k is {k}, but the matrix has only {n} eigenpairs. Lower k.")
     if xp is not np:
@@ -48,7 +59,11 @@ def eigenpairs(matrix: Any, k: int | None = None) -> tuple[Array, Array]:
         wanted = (n - k, n - 1) if k < n else None
         values, vectors = scipy.linalg.eigh(matrix.T, subset_by_index=wanted, overwrite_a=True)
     order = xp.argsort(values)[::-1][:k]
-    values, vectors = values[order] * size, vectors[:, order]
+    return _signed(values[order] * size, vectors[:, order])
+
+
+def _signed(values: Array, vectors: Array) -> tuple[Array, Array]:
+    xp, k = namespace(vectors), len(values)
     leading = (abs(vectors) >= (1 - 1e-6) * abs(vectors).max(0)).argmax(0)
     vectors *= xp.sign(vectors[leading, xp.arange(k)])
     return values, vectors

@@ -91,3 +91,19 @@ def test_cupy_matrices_give_cupy_results(cupy):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "kernel", [nk.RBF(0.7), 1e200 * nk.Matern(), nk.Linear(), nk.White(), 0 * nk.RBF()], ids=repr
+)
+def test_top_eigenpairs_from_a_store(kernel, tmp_path):
+    x = np.random.default_rng(0).standard_normal((300, 3))
+    K, stored = kernel(x), nk.gram(kernel, x, store=tmp_path / "K", tile=128)
+    size, expected = abs(K).max() or 1, nk.spectral.eigenpairs(K, 7)
+    for k in (6, 7):  # The first reads tiles, and the second the whole.
+        values, vectors = nk.spectral.eigenpairs(stored, k)
+        np.testing.assert_allclose(values / size, expected[0][:k] / size, atol=1e-9)
+        np.testing.assert_allclose(K / size @ vectors, vectors * (values / size), atol=1e-7)
+        np.testing.assert_allclose(vectors.T @ vectors, np.eye(k), atol=1e-10)
+    if isinstance(kernel, nk.RBF):
+        np.testing.assert_allclose(nk.spectral.eigenpairs(stored, 6)[1], vectors[:, :6], atol=1e-7)

@@ -1,0 +1,74 @@
+"""Priors for a matrix that comes in tiles. Their solves run on the host."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from nnkernels.arrays import Array, move, namespace, require_memory
+from nnkernels.gp import blocked, conjugate
+from nnkernels.gp.posteriors import Fit, Posterior, Prior
+from nnkernels.scale.tiles import Grid, Tiles, times
+
+HELD_OUT = 2000  # Inputs that calibrate a classifier. All of them would double its time.
+
+
+def _held_out(n: int, count: int) -> Array:
+    return np.sort(np.random.default_rng(0).choice(n, min(count, HELD_OUT), replace=False))
+
+
+class Blocked(Prior):
+    """As `Exact`, holding one triangle."""
+
+    def __init__(self, tiles: Tiles, grid: Grid, rounding: float) -> None:
+        self.panels, self.rounding = blocked.gather(tiles, grid), rounding
+
+    def condition(self, noise: float, targets: Array, last: bool = False) -> Fit:
+        if not last:
+            cure = "Each output's noise needs a factor of its own: fit the outputs one by one."
+            require_memory(blocked.size(len(targets)), np, cure)
+        factor = self.panels if last else [panel.copy() for panel in self.panels]
+        jitter = blocked.cholesky(factor, noise, self.rounding)
+        alpha, log_det = blocked.solve(factor, targets), 2 * np.log(blocked.diagonal(factor)).sum()
+        fitted = targets - (noise + jitter) * alpha
+        return Fit(Posterior(alpha, factor), fitted, alpha, float(log_det), jitter)
+
+    def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
+        inverse = blocked.inverse_diagonal(fit.posterior.basis, np.arange(len(targets)))
+        variance = 1 / move(inverse, namespace(targets))
+        return targets - fit.alpha * variance[:, None], variance - noise - fit.jitter
+
+    def held_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
+        rows = _held_out(len(targets), len(targets))
+        inverse = blocked.inverse_diagonal(fit.posterior.basis, rows)
+        return rows, move(targets, np)[rows] - move(fit.alpha, np)[rows] / inverse[:, None]
+
+
+class Iterative(Prior):
+    """Holds a low-rank sketch, and reads the tiles at every step. It gives means alone."""
+
+    def __init__(self, read: Callable[[], Tiles], diagonal: Array, rounding: float) -> None:
+        self.read, self.diagonal = read, diagonal
+        self.features = conjugate.features(read(), len(diagonal), rounding)
+
+    def _solve(self, noise: float, targets: Array, kept: Array, tolerance: float) -> Array:
+        return conjugate.solve(
+            lambda v: kept[:, None] * (times(self.read(), v) + noise * v),
+            conjugate.preconditioner(self.features, self.diagonal + noise, kept),
+            kept[:, None] * move(targets, np),
+            tolerance,
+        )
+
+    def condition(self, noise: float, targets: Array, last: bool = False) -> Fit:
+        alpha = self._solve(noise, targets, np.ones(len(targets)), conjugate.TOLERANCE)
+        alpha = move(alpha, namespace(targets))
+        return Fit(Posterior(alpha), targets - noise * alpha, alpha, math.nan, 0.0)
+
+    def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
+        return targets[:0], targets[:0, 0]
+
+    def held_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
+        """A second, rough solve without a tenth of the inputs stands in for leaving each out."""
+        rows, kept = _held_out(len(targets), -(-len(targets) // 10)), np.ones(len(targets))
+        kept[rows] = 0
+        return rows, times(self.read(), self._solve(noise, targets, kept, 1e-2))[rows]
