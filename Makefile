@@ -10,7 +10,7 @@ READY := .venv/ready-$(EXTRA)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: book test setup benchmark notebooks results lock clean
+.PHONY: book test installs setup benchmark notebooks results lock clean
 
 book: $(READY)  ## Run the notebooks and build the book.
 	$(BIN)/python -m nnkernels.notebook.build book
@@ -21,11 +21,15 @@ test: $(READY)  ## Lint, check types, test the library, and rerun the notebooks 
 	$(BIN)/mypy
 	TQDM_DISABLE=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest tests notebooks --nbval --nbval-current-env -n 2 --dist loadfile
 
+installs: $(UV)  ## Try the wheel, a git URL, and the oldest and newest dependencies. WHICH= picks some.
+	.ci/installs $(WHICH)
+
 setup: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/scale.py
 
 notebooks: $(READY)  ## Refresh the committed outputs, of all chapters or of CHAPTER=name.
 	$(BIN)/python -m nnkernels.notebook.build refresh $(CHAPTER)

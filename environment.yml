@@ -9,6 +9,9 @@ dependencies:
   - numpy>=2.0
   - scikit-learn>=1.6
   - scipy>=1.13
+  - dask-core>=2025.1
+  - distributed>=2025.1
+  - zarr>=3.1.3
   - pip
   - pip:
       - -e .[book,test]

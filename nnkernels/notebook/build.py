@@ -6,6 +6,7 @@ store    runs notebooks with the `published` profile, and overwrites book/result
 """
 
 import base64
+import copy
 import os
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ import nbformat
 import papermill
 
 from nnkernels import checks
-from nnkernels.notebook import scoreboard
+from nnkernels.notebook import large, scoreboard
 from nnkernels.notebook.results import RESULTS, ROOT, store
 from nnkernels.notebook.runs import CHECKPOINTS
 
@@ -95,13 +96,23 @@ def _write_summaries(root: Path) -> None:
 def store_results(notebooks: list[Path]) -> None:
     for path in notebooks:
         # Cells tagged "stored" only show the files that this run is about to make.
-        notebook, target = nbformat.read(path, 4), BUILD / "published" / path.name
+        notebook = nbformat.read(path, 4)
         notebook.cells = [c for c in notebook.cells if "stored" not in c.metadata.get("tags", [])]
-        os.environ[CHECKPOINTS] = str(saved := target.with_suffix(""))
-        saved.mkdir(parents=True, exist_ok=True)
-        execute(notebook, target, profile="published")
-        store(target, RESULTS)
-        shutil.rmtree(saved)
+        for run, changes in _large_runs().items() if path.stem == "scale" else [("", {})]:
+            saved = BUILD / "published" / path.stem / run
+            saved.mkdir(parents=True, exist_ok=True)
+            os.environ[CHECKPOINTS], target = str(saved), saved.with_suffix(".ipynb")
+            execute(copy.deepcopy(notebook), target, profile="published", **changes)
+            store(target, RESULTS, run)
+            shutil.rmtree(saved)
+
+
+def _large_runs() -> dict[str, dict[str, Any]]:
+    """The runs of the chapter on scale that RUNS names, or else those with no stored result."""
+    names = os.environ.get("RUNS", "").split() or [
+        n for n in large.RUNS if n not in large.finished()
+    ]
+    return {name: large.RUNS[checks.choice("RUNS", name, large.RUNS)] for name in names}
 
 
 def main(action: str, *chapters: str) -> None:

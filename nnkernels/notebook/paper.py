@@ -16,19 +16,22 @@ FAMILIES = {"ConvNet": models.convnet, "ResNet": models.resnet, "DenseNet": mode
 
 
 def trial(kernel: Kernel, train: Dataset, test: Dataset, **options: Any) -> dict[str, Any]:
-    """Fits the sources' classifier and scores it. `answers` packs which images it got right."""
+    """Fits the sources' classifier and scores it."""
     wall, processor = time.perf_counter(), time.process_time()
     model = GPClassifier(kernel, **options).fit(*train)
-    right = model.predict(test.images) == test.labels
     return {
         "n_train": len(train.labels),
-        "n_test": len(right),
-        "accuracy": 100 * right.mean(),
+        **marks(model.predict(test.images) == test.labels),
         "time": time.perf_counter() - wall,
         "processor_time": time.process_time() - processor,
         "jitter": model.jitter_,
-        "answers": "x" + np.packbits(right).tobytes().hex(),
     }
+
+
+def marks(right: Array) -> dict[str, Any]:
+    """A row's scores. `answers` packs which images were answered correctly."""
+    answers = "x" + np.packbits(right).tobytes().hex()
+    return {"n_test": len(right), "accuracy": 100 * right.mean(), "answers": answers}
 
 
 def right(row: Any) -> Array:

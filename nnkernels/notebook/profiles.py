@@ -252,4 +252,17 @@ CHAPTERS = {
         "n_whiten": Parameter(whole(20), 1000, 50_000),
         "regularization": same(real(1e-6, 100), 0.1),
     },
+    "scale": DEVICE
+    | {
+        "dataset": Parameter(one_of(*DATASETS), "mnist_sample", "mnist"),
+        "network": same(one_of("CNN-GP", "ConvNet", "ResNet", "DenseNet"), "CNN-GP"),
+        "depth": Parameter(whole(1, DEEPEST), 3, 7),
+        "n_train": Parameter(
+            wholes(50), [125, 250, 500, 1000], [500, 1000, 2500, 5000, 10_000, 25_000, 50_000]
+        ),
+        "n_test": Parameter(whole(20), 300, 10_000),
+        "tile": Parameter(whole(10, 10_000), 250, 2500),
+        "store": same(lambda _, value: str(value), ""),
+        "scheduler": same(lambda _, value: str(value), ""),
+    },
 }

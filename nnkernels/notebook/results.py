@@ -57,7 +57,7 @@ def read_record(notebook: Path) -> dict[str, Any]:
     raise ValueError(f"{notebook} recorded nothing. Run it to its end first.")
 
 
-def store(notebook: Path, folder: Path) -> None:
+def store(notebook: Path, folder: Path, run: str = "") -> None:
     """Writes each recorded table as a CSV file whose last columns say how it was made."""
     contents = read_record(notebook)
     origin = {key: contents[key] for key in ("commit", "hardware", "date", "seconds")}
@@ -65,4 +65,5 @@ def store(notebook: Path, folder: Path) -> None:
         table = pd.read_csv(io.StringIO(text))
         own = {"commit": table.pop("commit")} if "commit" in table else {}  # A resumed run's.
         table = table.assign(parameters=json.dumps(contents["parameters"]), **origin | own)
-        table.to_csv(folder / f"{contents['chapter']}-{name}.csv", index=False, float_format="%.7g")
+        stem = "-".join(filter(None, (contents["chapter"], run, name)))
+        table.to_csv(folder / f"{stem}.csv", index=False, float_format="%.7g")

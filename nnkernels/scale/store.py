@@ -16,9 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import zarr
-from zarr.codecs import Crc32cCodec
+from zarr.codecs import BytesCodec, Crc32cCodec
 
 from nnkernels import progress
 from nnkernels.arrays import Array
@@ -63,6 +64,7 @@ def _create(folder: Path, grid: Grid, fingerprint: dict[str, Any]) -> None:
             chunks=grid.edges,
             dtype="float64",
             fill_value=np.nan,
+            serializer=BytesCodec(endian="little"),
             compressors=Crc32cCodec(),
             attributes={"format": FORMAT, "version": VERSION, "fingerprint": fingerprint},
             zarr_format=3,
@@ -99,8 +101,8 @@ def _open(folder: Path, mode: Any = "r") -> Any:
 
 
 def is_store(array: Any) -> bool:
-    """Whether a Zarr array is one of ours. A later release's is refused."""
-    if array.attrs.get("format") != FORMAT:
+    """Whether a Zarr array is one of ours, in a folder. A later release's is refused."""
+    if array.attrs.get("format") != FORMAT or not isinstance(array.store, zarr.storage.LocalStore):
         return False
     if (version := array.attrs["version"]) > VERSION:
         raise ValueError(
@@ -145,16 +147,19 @@ def _all_tiles(array: Any) -> Iterator[Tile]:
 
 def _file(array: Any, tile: Tile) -> Path:
     index = (str(part.start // edge) for part, edge in zip(tile, array.chunks, strict=True))
-    return Path(array.store.root, "c", *index)
+    return Path(array.store.root, array.path, "c", *index)
 
 
-def _load(array: Any, tile: Tile) -> Array | None:
-    """A tile, or None if it is missing or damaged."""
-    try:
-        values = array[tile]
-    except ValueError:  # The checksum differs.
+def load(array: Any, tile: Tile) -> Array | None:
+    """A tile, or None if it is missing or damaged. Through Zarr, this takes three times as long."""
+    if not (path := _file(array, tile)).exists():
         return None
-    return None if np.isnan(values[0, 0]) else values
+    data, (rows, columns) = np.fromfile(path, np.uint8), tile
+    whole = len(data) == 8 * math.prod(array.chunks) + 4
+    if not whole or google_crc32c.value(data[:-4]) != data[-4:].view("<u4")[0]:
+        return None
+    values = data[:-4].view("<f8").reshape(array.chunks)
+    return values[: rows.stop - rows.start, : columns.stop - columns.start]
 
 
 def fill(matrix: Matrix, folder: Path, attributes: dict[str, Any], tile: Tile) -> None:
@@ -172,12 +177,12 @@ def fill(matrix: Matrix, folder: Path, attributes: dict[str, Any], tile: Tile) -
 
     array, values, lacking = reopen("r"), None, []
     for place in [tile, tile[::-1]] if matrix.y is None and tile[0] != tile[1] else [tile]:
-        if not _file(array, place).exists():
-            lacking.append(place)
-        elif (found := _load(array, place)) is not None:
+        exists = _file(array, place).exists()  # Asked first, as another writer may be at work.
+        if (found := load(array, place)) is not None:
             values = found if place == tile else found.T
-        else:
-            lacking.append(place)
+            continue
+        lacking.append(place)
+        if exists:
             progress.warn(
                 RuntimeWarning(
                     f"The tile {_file(array, place)} is truncated or damaged. It is written "
@@ -196,12 +201,15 @@ def fill(matrix: Matrix, folder: Path, attributes: dict[str, Any], tile: Tile) -
         raise OSError(error.errno, f"{message} {_AGAIN}") from None
 
 
-def read(array: Any, grid: Grid | None = None) -> Iterator[tuple[Tile, Array]]:
-    """Every tile of a store's grid, or of a leading part of that grid."""
-    for tile in (grid or grid_of(array)).tiles():
-        if (values := _load(array, tile)) is None:
-            raise ValueError(
-                f"The tile at row {tile[0].start:,}, column {tile[1].start:,} of {array.store} is "
-                f"unfinished or damaged. Call nk.gram again. {_AGAIN}"
-            )
-        yield tile, values
+def need(array: Any, tile: Tile) -> Array:
+    if (values := load(array, tile)) is None:
+        raise ValueError(
+            f"The tile at row {tile[0].start:,}, column {tile[1].start:,} of {array.store.root} is "
+            f"unfinished or damaged. Call nk.gram again. {_AGAIN}"
+        )
+    return values
+
+
+def read(array: Any) -> Iterator[tuple[Tile, Array]]:
+    """Every tile of a store, or of a symmetric one's lower triangle."""
+    return ((tile, need(array, tile)) for tile in grid_of(array).tiles())
