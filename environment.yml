@@ -7,7 +7,7 @@ dependencies:
   - python>=3.11
   - numba>=0.61
   - numpy>=2.0
-  - scikit-learn>=1.6
+  - scikit-learn>=1.7
   - scipy>=1.13
   - dask-core>=2025.1
   - distributed>=2025.1

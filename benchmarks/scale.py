@@ -35,7 +35,12 @@ print(tracemalloc.get_traced_memory()[1] / 1e6, time.perf_counter() - start)"""
         report(
             f"Peak MB allocated, {n:,} x {n:,}", found[n][0], most=50, note=f"{found[n][1]:.1f} s"
         )
-    report("Time, 50,000 over 5,000", found[50_000][1] / found[5_000][1], note="n squared: 100")
+    report(
+        "Time, 50,000 over 5,000",
+        found[50_000][1] / found[5_000][1],
+        most=125,
+        note="n squared gives 100",
+    )
 
 
 def workers(folder: Path, rounds: int = 3) -> None:

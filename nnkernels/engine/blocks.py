@@ -33,7 +33,7 @@ def gram(
     symmetric, home = y is None, namespace(x, y)
     y = x if y is None else y
     n, m = len(x), len(y)
-    cure = "Use fewer inputs, or compute it in parts as kernel(x[i:j], y)."
+    cure = "Keep it on disk, with nk.gram(kernel, x, store=PATH) or --out K.zarr."
     keeper = home if home is xp else np
     for module in {home, keeper}:
         require_memory((n, m) if kinds == 1 else (kinds, n, m), module, cure)

@@ -1,10 +1,8 @@
 """Conjugate gradients over stored tiles, for a matrix of which not even a triangle fits."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from nnkernels import progress
 from nnkernels.arrays import Array, require_memory
@@ -43,8 +41,10 @@ def preconditioner(features: Array, diagonal: Array, kept: Array) -> Operator:
     return lambda v: weights[:, None] * v - weighted.T @ solvers.solve(inner, weighted @ v)
 
 
-def solve(times: Operator, precondition: Operator, right: Array, tolerance: float) -> Array:
-    """Solves for all columns of `right` together, with one call of `times` a step."""
+def solve(
+    times: Operator, precondition: Operator, right: Array, tolerance: float
+) -> tuple[Array, float]:
+    """The solution for all columns, one call of `times` a step, and its relative residual."""
     size = np.linalg.norm(right, axis=0).clip(1e-300)
     solution, direction, residual = np.zeros(right.shape), np.zeros(right.shape), right.copy()
     best, least, idle, product = solution.copy(), 1.0, 0, np.ones(right.shape[1])
@@ -64,16 +64,7 @@ def solve(times: Operator, precondition: Operator, right: Array, tolerance: floa
             if least < tolerance or idle == PATIENCE or not np.isfinite(error):
                 break
     # The running residual drifts from the true one where the matrix is nearly singular.
-    error = float((np.linalg.norm(right - times(best), axis=0) / size).max())
-    if not error < 10 * tolerance:
-        warnings.warn(
-            f"Conjugate gradients stopped short, with {error:.0e} of the targets unexplained and "
-            f"not {tolerance:.0e}, so predictions are inexact. Repeated inputs or a low-rank "
-            "kernel do this. Raise noise_var and fit again: the store is reused.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
-    return best
+    return best, float((np.linalg.norm(right - times(best), axis=0) / size).max())
 
 
 def _ratio(top: Array, bottom: Array) -> Array:

@@ -14,10 +14,9 @@ from nnkernels.arrays import Array, device_namespace, move, require_memory
 from nnkernels.gp import solvers
 from nnkernels.gp.posteriors import Posterior
 from nnkernels.gp.training import Training, read
-from nnkernels.kernels.base import Kernel
+from nnkernels.kernels.base import Kernel, checked
 from nnkernels.kernels.classic import RBF
 from nnkernels.scale import tiles
-from nnkernels.scale.gram import gram
 
 BLOCK_ENTRIES = 2**23  # Test kernel entries held at once.
 TILED_FROM = 2**14  # Training inputs. With more, such a block has too few rows to be fast.
@@ -62,17 +61,13 @@ class GaussianProcess(Estimator):
     optimize: bool
     n_inducing: int | None
     random_state: Any
-    solver: str
-    store: Any
-    client: Any
+    # The values serve a model that was pickled by release 0.1.
+    solver, solver_ = "auto", "cholesky"
+    store: Any = None
+    client: Any = None
 
     def _kernel(self) -> Kernel:
-        if self.kernel is not None and not isinstance(self.kernel, Kernel):
-            raise TypeError(
-                f"kernel must be one of nnkernels' kernels, not {self.kernel!r:.80}. "
-                "For a network, write nk.NNGP(network)."
-            )
-        return RBF() if self.kernel is None else copy.deepcopy(self.kernel)
+        return RBF() if self.kernel is None else copy.deepcopy(checked(self.kernel))
 
     def _keep(
         self, X: Any, job: Training, posteriors: list[Posterior], log_evidence: float, jitter: float
@@ -112,12 +107,9 @@ class GaussianProcess(Estimator):
             outputs = sum(p.weights.shape[1] for p in posteriors)
             require_memory((outputs + 3, len(x), len(x)), xp, "Use return_std, or fewer inputs.")
 
-        def block(rows: slice) -> tuple[Array, Array]:
+        def block(rows: slice, cross: Array = None) -> tuple[Array, Array]:
             part = move(x[rows], xp)
-            if self.client is None:
-                cross = kernel(part, basis)
-            else:
-                cross = move(gram(kernel, part, self.basis_, client=self.client), xp)
+            cross = kernel(part, basis) if cross is None else move(cross.copy(), xp)
             cross *= scale
             mean = xp.concatenate([cross @ p.weights for p in posteriors], axis=1)
             if not spread:
@@ -132,7 +124,14 @@ class GaussianProcess(Estimator):
             return mean, xp.stack(spreads, axis=-1)
 
         step = len(x) if full else BLOCK_ENTRIES // max(len(basis), basis[0].size)
-        means, spreads = zip(*progress.by_rows(block, len(x), len(basis), step), strict=True)
+        if self.client is None or not len(x):
+            blocks = progress.by_rows(block, len(x), len(basis), step)
+        else:
+            grid = tiles.Grid((len(x), len(basis)), (max(1, step), len(basis)), False)
+            work = tiles.Matrix(kernel, move(x, np), self.basis_).compute
+            found = {t[0].start: block(t[0], v) for t, v in tiles.each(work, grid, self.client)}
+            blocks = [found[start] for start in sorted(found)]
+        means, spreads = zip(*blocks, strict=True)
         return xp.concatenate(means), xp.concatenate(spreads)
 
     def _tiled_mean(self, x: Array) -> Array:

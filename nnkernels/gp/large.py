@@ -1,9 +1,11 @@
 """Priors for a matrix that comes in tiles. Their solves run on the host."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from nnkernels.arrays import Array, move, namespace, require_memory
 from nnkernels.gp import blocked, conjugate
@@ -11,6 +13,8 @@ from nnkernels.gp.posteriors import Fit, Posterior, Prior
 from nnkernels.scale.tiles import Grid, Tiles, times
 
 HELD_OUT = 2000  # Inputs that calibrate a classifier. All of them would double its time.
+ROUGH = 1e-2  # A residual that will do for calibration. One above it shows a singular matrix.
+JITTERS = (0.0, 1e-6, 1e-4, 1e-2)  # Fewer than Cholesky tries, as each costs a hundred passes.
 
 
 def _held_out(n: int, count: int) -> Array:
@@ -51,7 +55,9 @@ class Iterative(Prior):
         self.read, self.diagonal = read, diagonal
         self.features = conjugate.features(read(), len(diagonal), rounding)
 
-    def _solve(self, noise: float, targets: Array, kept: Array, tolerance: float) -> Array:
+    def _solve(
+        self, noise: float, targets: Array, kept: Array, tolerance: float
+    ) -> tuple[Array, float]:
         return conjugate.solve(
             lambda v: kept[:, None] * (times(self.read(), v) + noise * v),
             conjugate.preconditioner(self.features, self.diagonal + noise, kept),
@@ -60,9 +66,23 @@ class Iterative(Prior):
         )
 
     def condition(self, noise: float, targets: Array, last: bool = False) -> Fit:
-        alpha = self._solve(noise, targets, np.ones(len(targets)), conjugate.TOLERANCE)
+        for jitter in (share * float(self.diagonal.mean()) for share in JITTERS):
+            alpha, error = self._solve(
+                noise + jitter, targets, np.ones(len(targets)), conjugate.TOLERANCE
+            )
+            if error < ROUGH:
+                break
+        else:
+            raise np.linalg.LinAlgError("Conjugate gradients found no solution. Raise noise_var.")
+        if error > 10 * conjugate.TOLERANCE:
+            warnings.warn(
+                f"Conjugate gradients stopped short, with {error:.0e} of the targets unexplained, "
+                "so predictions are inexact. Raise noise_var and fit again: the store is reused.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
         alpha = move(alpha, namespace(targets))
-        return Fit(Posterior(alpha), targets - noise * alpha, alpha, math.nan, 0.0)
+        return Fit(Posterior(alpha), targets - (noise + jitter) * alpha, alpha, math.nan, jitter)
 
     def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
         return targets[:0], targets[:0, 0]
@@ -71,4 +91,6 @@ class Iterative(Prior):
         """A second, rough solve without a tenth of the inputs stands in for leaving each out."""
         rows, kept = _held_out(len(targets), -(-len(targets) // 10)), np.ones(len(targets))
         kept[rows] = 0
-        return rows, times(self.read(), self._solve(noise, targets, kept, 1e-2))[rows]
+        return rows, times(self.read(), self._solve(noise + fit.jitter, targets, kept, ROUGH)[0])[
+            rows
+        ]

@@ -1,6 +1,7 @@
 """One fit: its checked inputs, the solver that suits its size, and the prior on its inputs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Training:
         elif dense:
             raise ValueError(f'{dense} does not work with solver="{solver}". Leave one out.')
         elif solver == "blocked_cholesky":
-            cure = 'Give store="K.zarr", to solve from disk; or use fewer inputs, or n_inducing.'
+            cure = "Solve from disk with store=PATH (--store), or use n_inducing (--n-inducing)."
             require_memory(blocked.size(n), np, cure)
         elif self.store is None:
             raise ValueError('Conjugate gradients read the matrix from disk. Give store="K.zarr".')
@@ -98,16 +99,15 @@ class Training:
         matrix = tiles.Matrix(self.kernel, move(self.x, np))
         if self.store is None:
             grid = matrix.grid()
+            source = partial(tiles.each, matrix.compute, grid, self.client)
         else:
             array = gram(self.kernel, matrix.x, None, self.store, self.client)
-            stores = tiles.stores()
-            grid = stores.grid_of(array)
+            grid, source = tiles.stores().grid_of(array), partial(tiles.stores().read, array)
         diagonal = move(self.kernel.diag(self.x), np)
         self.scale = scale_for(self.kernel_scale, diagonal)
 
         def scaled() -> tiles.Tiles:
-            computed = tiles.each(matrix.compute, grid, self.client)
-            for tile, values in computed if self.store is None else stores.read(array):
+            for tile, values in source():
                 yield tile, values * self.scale
 
         if self.solver == "blocked_cholesky":

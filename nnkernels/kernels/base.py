@@ -168,6 +168,15 @@ class Elementary(Kernel):
     def _diag(self, x: Array) -> Array: ...
 
 
+def checked(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"kernel must be one of nnkernels' kernels, not {kernel!r:.80}. "
+            "For a network, write nk.NNGP(network)."
+        )
+    return kernel
+
+
 def finite(kernel: Kernel, values: Array) -> Array:
     """`values`, unless they have overflowed."""
     if not inputs.all_finite(values):

@@ -46,7 +46,11 @@ class Classic(Elementary):
     def _gram(self, x: Array, y: Array | None) -> Array:
         xp, home, symmetric = device_namespace(self.device), namespace(x, y), y is None
         y = x if y is None else y
-        require_memory((len(x), len(y)), home, "Use fewer inputs, or compute it in parts.")
+        require_memory(
+            (len(x), len(y)),
+            home,
+            "Keep it on disk, with nk.gram(kernel, x, store=PATH) or --out K.zarr.",
+        )
         out = home.empty((len(x), len(y)))
         if not out.size:
             return out

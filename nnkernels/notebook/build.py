@@ -72,7 +72,7 @@ def _build(source: Path, out: Path, notebooks: list[Path], jobs: int) -> None:
     _write_summaries(source)
     program = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
     options = ["--path-output", str(out), "-W", "--all", "--keep-going", "--quiet"]
-    if subprocess.run([*program, "build", source, *options]).returncode:
+    if subprocess.run([*program, "build", source, *options], stdout=subprocess.DEVNULL).returncode:
         raise RuntimeError("The book did not build. The warnings above say why.")
 
 

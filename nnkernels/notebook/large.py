@@ -27,7 +27,7 @@ RUNS: dict[str, dict[str, Any]] = {  # How each differs from the `published` pro
         for depth in (26, 38, 50)
         for name in ("ResNet", "DenseNet", "ConvNet")
     },
-    "mnist-60000": {"n_train": [500, 1000, 2500, 5000, 10_000, 30_000, 60_000]},
+    "mnist-60000": {"n_train": [500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 60_000]},
 }
 
 

@@ -25,9 +25,13 @@ class _Carrier(distributed.WorkerPlugin):
 
 
 def _task(name: str, corners: list[tuple[int, int]]) -> Any:
-    numba.set_num_threads(1)  # Dask gives a task one core. The setting is this thread's alone.
     carrier: Any = distributed.get_worker().plugins[name]
-    return progress.quietly(carrier.work, tuple(slice(*corner) for corner in corners))
+    threads = numba.get_num_threads()
+    numba.set_num_threads(1)  # Dask gives a task one core. The setting is this thread's alone.
+    try:
+        return progress.quietly(carrier.work, tuple(slice(*corner) for corner in corners))
+    finally:
+        numba.set_num_threads(threads)
 
 
 def _orphans(dask_scheduler: Any) -> list[str]:
@@ -39,7 +43,11 @@ def _orphans(dask_scheduler: Any) -> list[str]:
 def run(client: Any, work: Callable[[Any], Any], tiles: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
     """Yields each tile with `progress.quietly(work, tile)`, in the order in which they finish."""
     if isinstance(client, str):
-        with distributed.Client(client, set_as_default=False) as connected:
+        try:
+            connected = distributed.Client(client, set_as_default=False)
+        except OSError as error:
+            raise OSError(f"{error}. Start `dask scheduler`, or correct its address.") from None
+        with connected:
             yield from run(connected, work, tiles)
         return
     if not isinstance(client, distributed.Client):

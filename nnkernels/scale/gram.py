@@ -8,7 +8,7 @@ import numpy as np
 
 from nnkernels import checks, inputs
 from nnkernels.arrays import move
-from nnkernels.kernels.base import Kernel
+from nnkernels.kernels.base import Kernel, checked
 from nnkernels.scale import tiles
 
 
@@ -37,19 +37,15 @@ def gram(
     Returns:
         The whole matrix: a read-only Zarr array with a store, and a NumPy array without.
     """
-    if not isinstance(kernel, Kernel):
-        raise TypeError(
-            f"kernel must be one of nnkernels' kernels, not {kernel!r:.80}. "
-            "For a network, write nk.NNGP(network)."
-        )
+    checked(kernel)
     x = move(inputs.real_array(x, "x"), np)
     matrix = tiles.Matrix(kernel, x, None if y is None else move(inputs.real_array(y, "y"), np))
     grid = matrix.grid(None if tile is None else checks.whole("tile", tile))
     if store is None:
         return tiles.gather(tiles.each(matrix.compute, grid, client), grid)
     stores = tiles.stores()
-    array = stores.prepare(store, matrix, grid)
-    work = partial(stores.fill, matrix, array.store.root, array.attrs.asdict())
-    for _ in tiles.each(work, stores.grid_of(array), client):
-        pass
+    with stores.writing(store, matrix, grid) as array:
+        work = partial(stores.fill, matrix, array.store.root, array.attrs.asdict())
+        for _ in tiles.each(work, stores.grid_of(array), client):
+            pass
     return array

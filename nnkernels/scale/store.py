@@ -6,11 +6,11 @@ for a symmetric matrix. A missing tile reads as NaN. Zarr writes a tile under an
 renames it, so there is no lock and no list of finished tiles to keep in step.
 """
 
+import contextlib
 import hashlib
 import json
 import math
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,52 +30,65 @@ FORMAT, VERSION = "nnkernels-gram", 1
 _AGAIN = "Finished tiles are kept, and the same call goes on from them."
 
 
-def prepare(path: str | os.PathLike[str], matrix: Matrix, grid: Grid) -> Any:
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str], matrix: Matrix, grid: Grid) -> Iterator[Any]:
     """The array at `path`, made if there is none, and refused if it holds another matrix."""
     if not isinstance(path, str | os.PathLike) or not str(path) or "://" in str(path):
         raise ValueError(f'store must be the path of a folder, such as "K.zarr", not {path!r:.80}.')
     folder, wanted = Path(path).expanduser().resolve(), _fingerprint(matrix)
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        _create(folder, grid, wanted)
-    array = _open(folder)
-    found = array.attrs["fingerprint"]
-    # The spec is read and written again, so that it gains the defaults of any newer arguments.
-    same_kernel = _essence(Kernel.from_spec(found["kernel"]).to_spec()) == _essence(
-        wanted["kernel"]
-    )
-    if not same_kernel or (found["x"], found["y"]) != (wanted["x"], wanted["y"]):
-        other = "other inputs" if same_kernel else "another kernel, network or precision"
-        raise ValueError(
-            f"{folder} holds the {array.shape[0]:,} x {array.shape[1]:,} matrix of {other}, and "
-            "was left untouched. Choose another path, or delete it."
-        )
-    stored = sum(os.path.exists(_file(array, tile)) for tile in _all_tiles(array))
-    _require_space(folder, array.nchunks - stored, array.chunks)
-    return array
-
-
-def _create(folder: Path, grid: Grid, fingerprint: dict[str, Any]) -> None:
-    """Builds the store aside and renames it, so that of two writers at once, one makes it."""
-    aside = folder.with_name(f".{secrets.token_hex(8)}.partial")
+    absent, made = not folder.exists(), False
     try:
-        array = zarr.create_array(
-            aside,
-            shape=grid.shape,
-            chunks=grid.edges,
-            dtype="float64",
-            fill_value=np.nan,
-            serializer=BytesCodec(endian="little"),
-            compressors=Crc32cCodec(),
-            attributes={"format": FORMAT, "version": VERSION, "fingerprint": fingerprint},
-            zarr_format=3,
+        if absent or (folder.is_dir() and not any(folder.iterdir())):
+            header = _header(grid, wanted)
+            folder.mkdir(parents=True, exist_ok=True)
+            # Of two writers at once, one makes the store.
+            with contextlib.suppress(FileExistsError), open(folder / "zarr.json", "xb") as file:
+                made = True
+                file.write(header)
+        array = open_store(folder)
+        _match(array, wanted)
+        stored = sum(_file(array, tile).exists() for tile in _all_tiles(array)) if not made else 0
+        _require_space(folder, array.nchunks - stored, array.chunks)
+        yield array
+    except BaseException:
+        # A store with no tile would only refuse the corrected call.
+        if made and not (folder / "c").exists():
+            with contextlib.suppress(OSError):
+                (folder / "zarr.json").unlink()
+                if absent:
+                    folder.rmdir()
+        raise
+
+
+def _header(grid: Grid, fingerprint: dict[str, Any]) -> bytes:
+    files: dict[str, Any] = {}
+    zarr.create_array(
+        files,
+        shape=grid.shape,
+        chunks=grid.edges,
+        dtype="float64",
+        fill_value=np.nan,
+        serializer=BytesCodec(endian="little"),
+        compressors=Crc32cCodec(),
+        attributes={"format": FORMAT, "version": VERSION, "fingerprint": fingerprint},
+        zarr_format=3,
+    )
+    return bytes(files["zarr.json"].to_bytes())
+
+
+def _match(array: Any, wanted: dict[str, Any]) -> None:
+    found, other = array.attrs["fingerprint"], None
+    if (found["x"], found["y"]) != (wanted["x"], wanted["y"]):
+        other = "other inputs"
+        if found["x"] == wanted["x"]:
+            other = "these inputs against others (a different y, or different inducing inputs)"
+    if _essence(found["kernel"]) != _essence(wanted["kernel"]):
+        other = "another kernel, network or precision"
+    if other:
+        raise ValueError(
+            f"{array.store.root} holds the {array.shape[0]:,} x {array.shape[1]:,} matrix of "
+            f"{other}, and was left untouched. Choose another path, or delete it."
         )
-        _require_space(aside.parent, array.nchunks, grid.edges)
-        aside.rename(folder)
-    except OSError as error:
-        if not (folder / "zarr.json").exists():
-            raise OSError(f"Cannot make the store {folder}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
 
 
 def _require_space(folder: Path, tiles: int, edges: tuple[int, ...]) -> None:
@@ -87,7 +100,7 @@ def _require_space(folder: Path, tiles: int, edges: tuple[int, ...]) -> None:
         )
 
 
-def _open(folder: Path, mode: Any = "r") -> Any:
+def open_store(folder: Path, mode: Any = "r") -> Any:
     try:
         array: Any = zarr.open_array(zarr.storage.LocalStore(folder, read_only=True), mode="r")
     except (ValueError, TypeError, LookupError, FileNotFoundError, NotADirectoryError):
@@ -113,8 +126,8 @@ def is_store(array: Any) -> bool:
 
 def _fingerprint(matrix: Matrix) -> dict[str, Any]:
     try:
-        spec = matrix.kernel.to_spec()
-    except TypeError as error:
+        _essence(spec := matrix.kernel.to_spec())
+    except (TypeError, ValueError) as error:
         raise TypeError(f"A store tells kernels apart by their specs. {error}") from None
     return {"kernel": spec, "x": _digest(matrix.x), "y": _digest(matrix.y)}
 
@@ -130,10 +143,11 @@ def _digest(x: Array | None) -> dict[str, Any] | None:
 
 
 def _essence(spec: dict[str, Any]) -> Any:
-    """A spec without the keys that leave the values alone."""
+    """A spec with the defaults of any newer arguments, less the keys that change no value."""
     idle = ("device", "model", "arguments")
     return json.loads(
-        json.dumps(spec), object_hook=lambda d: {k: v for k, v in d.items() if k not in idle}
+        json.dumps(Kernel.from_spec(spec).to_spec()),
+        object_hook=lambda d: {k: v for k, v in d.items() if k not in idle},
     )
 
 
@@ -162,20 +176,20 @@ def load(array: Any, tile: Tile) -> Array | None:
     return values[: rows.stop - rows.start, : columns.stop - columns.start]
 
 
+def _reopen(folder: Path, attributes: dict[str, Any], mode: str = "r") -> Any:
+    if not folder.exists():
+        raise FileNotFoundError(
+            f"The store {folder} is gone, or this worker cannot see it. A cluster needs a file "
+            "system that all its machines share, under one path."
+        )
+    if (array := open_store(folder, mode)).attrs.asdict() != attributes:
+        raise ValueError(f"Another job has replaced the store {folder}. Choose another path.")
+    return array
+
+
 def fill(matrix: Matrix, folder: Path, attributes: dict[str, Any], tile: Tile) -> None:
     """Makes sure that the store has a tile and, if it is symmetric, the tile's mirror image."""
-
-    def reopen(mode: str) -> Any:
-        if not folder.exists():
-            raise FileNotFoundError(
-                f"The store {folder} is gone, or this worker cannot see it. A cluster needs a "
-                "file system that all its machines share, under one path."
-            )
-        if (array := _open(folder, mode)).attrs.asdict() != attributes:
-            raise ValueError(f"Another job has replaced the store {folder}. Choose another path.")
-        return array
-
-    array, values, lacking = reopen("r"), None, []
+    array, values, lacking = _reopen(folder, attributes), None, []
     for place in [tile, tile[::-1]] if matrix.y is None and tile[0] != tile[1] else [tile]:
         exists = _file(array, place).exists()  # Asked first, as another writer may be at work.
         if (found := load(array, place)) is not None:
@@ -192,7 +206,7 @@ def fill(matrix: Matrix, folder: Path, attributes: dict[str, Any], tile: Tile) -
     if not lacking:
         return
     values = matrix.compute(tile) if values is None else values
-    array = reopen("r+")
+    array = _reopen(folder, attributes, "r+")
     try:
         for place in lacking:
             array[place] = values if place == tile else values.T
@@ -212,4 +226,5 @@ def need(array: Any, tile: Tile) -> Array:
 
 def read(array: Any) -> Iterator[tuple[Tile, Array]]:
     """Every tile of a store, or of a symmetric one's lower triangle."""
+    _reopen(Path(array.store.root, array.path), array.attrs.asdict())
     return ((tile, need(array, tile)) for tile in grid_of(array).tiles())

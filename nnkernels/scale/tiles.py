@@ -94,8 +94,8 @@ def each(work: Callable[[Tile], Any], grid: Grid, client: Any = None) -> Iterato
         with contextlib.closing(results):
             for tile, (result, cautions) in results:
                 for caution in cautions:
-                    if type(caution).__name__ not in given:
-                        given.add(type(caution).__name__)
+                    if (opening := str(caution)[:12]) not in given:  # The rest has numbers in it.
+                        given.add(opening)
                         warnings.warn(caution, stacklevel=4)
                 update(grid.pairs(tile))
                 yield tile, result

@@ -1,6 +1,8 @@
 """Eigenpairs, their extension to new points, and diffusion maps."""
 
+import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,19 @@ from nnkernels.scale import tiles
 from nnkernels.spectral import lanczos
 
 
+def _store(matrix: Any) -> Any:
+    """The Zarr array, if `matrix` is a store or the path of one."""
+    if isinstance(matrix, str | os.PathLike):
+        return tiles.stores().open_store(Path(matrix).expanduser())
+    ours = type(matrix).__module__.startswith("zarr.") and tiles.stores().is_store(matrix)
+    return matrix if ours else None
+
+
 def unit_symmetric(matrix: Any) -> tuple[Array, float]:
     """A float64 copy of a symmetric matrix whose largest entry is 1, and the divisor."""
+    if (array := _store(matrix)) is not None:
+        require_memory((4, *array.shape), np, "Only eigenpairs with k up to n / 50 work from disk.")
+        matrix = tiles.gather(tiles.stores().read(array), tiles.stores().grid_of(array))
     matrix = real_array(matrix, "The matrix")
     if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
         raise ValueError(f"The matrix has shape {matrix.shape}, but must be square. Use kernel(x).")
@@ -34,17 +47,15 @@ def eigenpairs(matrix: Any, k: int | None = None) -> tuple[Array, Array]:
     Each vector's entry of largest magnitude is positive; among ties, the first.
 
     Args:
-        matrix: (n, n), or a store from `nk.gram`. For k up to n / 50, a store is read tile by
-            tile and need not fit in memory.
+        matrix: (n, n), or a store from `nk.gram` or its path. For k up to n / 50, a store is
+            read tile by tile and need not fit in memory.
         k: how many of the largest to find. By default all.
     """
     k = None if k is None else checks.whole("k", k)
-    if type(matrix).__module__.startswith("zarr.") and (stores := tiles.stores()).is_store(matrix):
-        grid = stores.grid_of(matrix)
-        if grid.symmetric and k and k <= grid.shape[0] // 50:
-            return _signed(*lanczos.largest(partial(stores.read, matrix), grid.shape[0], k))
-        require_memory((4, *grid.shape), np, f"Ask for at most k={grid.shape[0] // 50} eigenpairs.")
-        matrix = tiles.gather(stores.read(matrix), grid)
+    array = _store(matrix)
+    grid = None if array is None else tiles.stores().grid_of(array)
+    if grid and grid.symmetric and k and k <= grid.shape[0] // 50:
+        return _signed(*lanczos.largest(partial(tiles.stores().read, array), grid.shape[0], k))
     matrix, size = unit_symmetric(matrix)
     xp, n = namespace(matrix), len(matrix)
     k = k or n

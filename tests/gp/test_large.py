@@ -81,13 +81,29 @@ def test_the_preconditioner_saves_passes():
     assert counts[1] < 0.6 * counts[0]
 
 
-def test_conjugate_gradients_warn_when_no_solution_exists(monkeypatch):
-    monkeypatch.setattr(conjugate, "PATIENCE", 10)
-    model = nk.GPRegressor(KERNEL, solver="conjugate_gradients", store="K")
+def test_conjugate_gradients_warn_when_they_stop_short(monkeypatch):
+    monkeypatch.setattr(conjugate, "MAX_STEPS", 12)
+    model = nk.GPRegressor(KERNEL, noise_var=0.1, solver="conjugate_gradients", store="K")
     with pytest.warns(ConvergenceWarning, match="stopped short"):
-        model.fit(np.vstack([X[:20], X[:20]]), np.arange(40))
-    assert np.isfinite(model.predict(NEW)).all()
-    model.set_params(noise_var=0.1).fit(np.vstack([X[:20], X[:20]]), np.arange(40))
+        model.fit(X, Y)
+    monkeypatch.setattr(conjugate, "MAX_STEPS", 1)
+    with pytest.raises(np.linalg.LinAlgError, match="noise_var"):
+        model.fit(X, Y)
+
+
+def test_conjugate_gradients_add_jitter_for_a_repeat_with_another_target():
+    x, y = np.vstack([X[:60], X[:1]]), np.append(Y[:60, 0], Y[0, 0] + 2)
+    model = nk.GPRegressor(nk.RBF(0.3), solver="conjugate_gradients", store="K")
+    with pytest.warns(nk.JitterWarning):
+        model.fit(x, y)
+    np.testing.assert_allclose(model.predict(x[:60]), y[:60] + np.eye(60)[0], atol=1e-3)
+
+
+def test_a_model_pickled_before_it_had_a_solver_still_predicts():
+    model = nk.GPRegressor(KERNEL, noise_var=0.1).fit(X, Y)
+    expected = model.predict(NEW, return_std=True)
+    del model.solver, model.solver_, model.store, model.client
+    np.testing.assert_array_equal(model.predict(NEW, return_std=True), expected)
 
 
 @pytest.mark.parametrize("solver", training.SOLVERS[2:])

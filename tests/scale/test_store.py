@@ -148,12 +148,13 @@ def test_a_matrix_too_large_for_the_disk_is_refused_at_once(store):
     ids=["truncated", "emptied", "zeroed", "altered"],
 )
 def test_a_damaged_tile_cannot_be_read_and_is_mended(damage, store):
-    stored, path = nk.gram(KERNEL, X, store=store, tile=8), store / "c/1/1"
+    nk.gram(KERNEL, X, store=store, tile=8)
+    path = store / "c/1/1"
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError):
         zarr.open(store)[:]
     with pytest.raises(ValueError, match=r"row 8, column 8 .* Call nk\.gram again"):
-        nk.spectral.eigenpairs(stored, 2)
+        nk.spectral.eigenpairs(store, 2)
     with pytest.warns(RuntimeWarning, match="truncated or damaged"):
         assert (nk.gram(KERNEL, X, store=store)[:] == KERNEL(X)).all()
 
@@ -168,7 +169,7 @@ def test_another_matrix_is_refused_and_the_store_untouched(store):
         with pytest.raises(ValueError, match="another kernel"):
             nk.gram(kernel, X, store=store)
     for batches in ([changed], [X[::-1]], [X[:-1]], [X, X], [X.reshape(30, 14, 56)]):
-        with pytest.raises(ValueError, match="other inputs"):
+        with pytest.raises(ValueError, match=r"other inputs|a different y"):
             nk.gram(KERNEL, *batches, store=store)
     assert contents(store) == before
 
@@ -179,6 +180,13 @@ def test_the_same_matrix_in_another_guise_is_resumed(store, computed):
     plain = nk.NNGP(nk.Sequential(*KERNEL.network.layers), device="auto")
     nk.gram(plain, np.asfortranarray(x[..., None], ">f4"), store=str(store))
     assert len(computed) == 1
+
+
+def test_an_empty_folder_is_used_as_it_is(store):
+    store.mkdir(mode=0o770)
+    before = store.stat()
+    nk.gram(KERNEL, X, store=store)
+    assert (store.stat().st_ino, store.stat().st_mode) == (before.st_ino, before.st_mode)
 
 
 def test_other_files_and_newer_stores_are_left_alone(tmp_path, store):
@@ -204,8 +212,10 @@ def test_bad_input_makes_no_store(store):
         ((KERNEL, X * np.nan), "NaN"),
         ((KERNEL.network, X), "nk.NNGP"),
         ((own, X[:, 0]), "your own function"),
+        ((nk.RBF((1, 2)), X), "length_scale"),
+        ((KERNEL, 1e200 * X), "overflow"),
     ]:
-        with pytest.raises((ValueError, TypeError), match=message):
+        with pytest.raises((ValueError, TypeError, OverflowError), match=message):
             nk.gram(*arguments, store=store)
     with pytest.raises(ValueError, match="path of a folder"):
         nk.gram(KERNEL, X, store=3)
