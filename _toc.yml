@@ -33,13 +33,16 @@ parts:
       - file: notebooks/activations
       - file: notebooks/tangent
       - file: notebooks/myrtle
+      - file: notebooks/scale
   - caption: Manual
     chapters:
       - file: book/start
       - file: book/inference
       - file: book/images
+      - file: book/large
       - file: book/running
       - file: book/api
       - file: book/architecture
       - file: book/performance
+      - file: book/contributing
       - file: book/references

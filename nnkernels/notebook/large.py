@@ -65,7 +65,7 @@ def extend(cross: Any, columns: Array) -> Array:
     """cross^T columns, for a store of kernel(train, test)."""
     product = np.zeros((cross.shape[1], *columns.shape[1:]))
     for (rows, tests), values in store.read(cross):
-        product[tests] += np.tensordot(values, columns[rows], (0, 0))
+        product[tests] += np.moveaxis(np.tensordot(columns[rows], values, (0, 0)), -1, 0)
     return product
 
 

@@ -115,9 +115,10 @@ def gather(tiles: Tiles, grid: Grid) -> Array:
 
 def times(tiles: Tiles, vectors: Array) -> Array:
     """A symmetric matrix times (n, k) vectors, in one pass over its lower triangle."""
-    product = np.zeros(vectors.shape)
+    # BLAS is over twice as fast with the thin factor on the left.
+    thin, product = np.ascontiguousarray(vectors.T), np.zeros(vectors.shape[::-1])
     for (rows, columns), values in tiles:
-        product[rows] += values @ vectors[columns]
+        product[:, rows] += thin[:, columns] @ values.T
         if rows != columns:
-            product[columns] += values.T @ vectors[rows]
-    return product
+            product[:, columns] += thin[:, rows] @ values
+    return product.T
