@@ -69,10 +69,8 @@ def extend(cross: Any, columns: Array) -> Array:
     return product
 
 
-def learning_curve(
-    kernel: Kernel, matrix: Any, cross: Any, labels: Array, truth: Array, sizes: list[int]
-) -> pd.DataFrame:
-    """The sources' classifier on the first n images, for each n, from a single factorisation."""
+def nested_weights(kernel: Kernel, matrix: Any, labels: Array, sizes: list[int]) -> Array:
+    """K^-1 Y on the first n images for each n, as (images, sizes, classes), from one factor."""
     classes = np.unique(labels)
     signs = np.where(labels[:, None] == classes, 1.0, -1.0)
     factor = blocked.gather(store.read(matrix), store.grid_of(matrix))
