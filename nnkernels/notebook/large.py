@@ -14,7 +14,7 @@ from nnkernels import spectral
 from nnkernels.arrays import Array
 from nnkernels.gp import blocked, solvers, training
 from nnkernels.kernels.base import Kernel
-from nnkernels.notebook import paper, results
+from nnkernels.notebook import results
 from nnkernels.notebook.runs import CHECKPOINTS
 from nnkernels.scale import store, tiles
 from nnkernels.spectral import lanczos
@@ -74,18 +74,16 @@ def nested_weights(kernel: Kernel, matrix: Any, labels: Array, sizes: list[int])
     classes = np.unique(labels)
     signs = np.where(labels[:, None] == classes, 1.0, -1.0)
     factor = blocked.gather(store.read(matrix), store.grid_of(matrix))
-    size = blocked.diagonal(factor).mean()
     solvers.warn_of_jitter(jitter := blocked.cholesky(factor, 0.0, training.rounding(kernel)))
     weights = np.zeros((len(labels), len(sizes), len(classes)))
     for i, n in enumerate(sizes):
         weights[:n, i] = blocked.solve(blocked.leading(factor, n), signs[:n])
-    right = truth == classes[extend(cross, weights).argmax(2)].T
+    del factor
     # Checks the largest solve against the stored matrix, which the factorisation did not touch.
     residual = tiles.times(store.read(matrix), weights[:, -1]) + jitter * weights[:, -1] - signs
     if not abs(residual).max() < 1e-4:
         raise ArithmeticError(f"The solve misses a target by {abs(residual).max():.0e}.")
-    rows = ({"n_train": n} | paper.marks(own) for n, own in zip(sizes, right, strict=True))
-    return pd.DataFrame(rows).assign(jitter=jitter / size)
+    return weights
 
 
 def _square(matrix: Any, start: int, n: int) -> Iterator[tuple[tiles.Tile, Array]]:
