@@ -136,6 +136,15 @@ def test_a_write_that_fails_half_way_is_reported_and_resumed(store):
     assert (nk.gram(KERNEL, IMAGES, store=store)[:] == KERNEL(IMAGES)).all()
 
 
+def test_a_disk_that_fills_up_is_reported_and_resumed(tmp_path):
+    mount = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs Linux's user namespaces, to mount a small disk")
+    job = [sys.executable, "-m", "tests.support.full_disk", tmp_path]
+    subprocess.run([*private, *job], cwd=Path(__file__).parents[2], check=True)
+
+
 def test_a_matrix_too_large_for_the_disk_is_refused_at_once(store):
     with pytest.raises(OSError, match=r"need 800,000,000 MB more"):
         nk.gram(nk.RBF(), np.zeros((10**7, 1)), store=store)
