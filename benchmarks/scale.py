@@ -80,10 +80,25 @@ def solvers(folder: Path) -> None:
             report("  largest difference from Cholesky's scores", gap, most=1e-4)
 
 
+def factor(folder: Path) -> None:
+    """A cheap kernel, so that the solve is all there is. It takes 7e13 operations."""
+    script = """
+import resource, time, numpy as np, nnkernels as nk
+x = np.random.default_rng(0).random((60_000, 8))
+y, start = x[:, 0] > x[:, 1], time.perf_counter()
+model = nk.GPClassifier(nk.Matern(nu=0.5, device="cpu"), solver="blocked_cholesky").fit(x, y)
+miss = abs(model.decision_function(x[::100]) - (2 * y[::100] - 1)).max()
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-9
+print(peak, time.perf_counter() - start, miss)"""
+    peak, spent, miss = map(float, in_new_process(script, dict(os.environ))[1].split())
+    report("Peak GB of the process, fitting 60,000", peak, most=20, note=f"{spent:.0f} s")
+    report("  largest miss of a training target", miss, most=1e-4)
+
+
 if __name__ == "__main__":
     print(hardware("cpu"))
     os.environ["TQDM_DISABLE"] = "1"
-    for part in (memory, workers, solvers):
+    for part in (memory, workers, solvers, factor):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as name:
                 part(Path(name))
