@@ -12,6 +12,7 @@ from nnkernels import checks
 
 Array: TypeAlias = Any  # A NumPy or a CuPy array.
 DEVICES = ("auto", "cpu", "cuda")
+USE_A_STORE = "Keep it on disk, with nk.gram(kernel, x, store=PATH) or --out K.zarr."
 
 
 def namespace(*arrays: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Checks of scalar arguments, with errors that name the argument."""
+"""Checks of scalar arguments and optional packages, with errors that name what is wrong."""
 
+import importlib
 import math
 import reprlib
 from collections.abc import Collection
@@ -45,3 +46,11 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
             f"{name} must be one of {', '.join(map(repr, options))}, not {reprlib.repr(value)}."
         )
     return value
+
+
+def extra(name: str, module: str) -> Any:
+    """Imports a module of ours that needs the packages of the extra called `name`."""
+    try:
+        return importlib.import_module(f"nnkernels.{module}")
+    except ImportError as error:
+        raise ImportError(f"{error}. Install nnkernels with its {name} extra.") from None

@@ -1,7 +1,6 @@
 """The `nnkernels` command."""
 
 import contextlib
-import importlib
 import re
 import time
 import warnings
@@ -124,12 +123,9 @@ def gram(
         file = None if stored else _output(stack, out, [".npy", ".zarr"], [data, spec])
         images = sources.read(data, "train", n, _size(resize), None, _shape(input_shape)).images
         began = time.perf_counter()
-        if file is None:
-            nk.gram(kernel, images, store=out, client=scheduler)
-        else:
-            np.save(
-                file, nk.gram(kernel, images, client=scheduler) if scheduler else kernel(images)
-            )
+        matrix = nk.gram(kernel, images, store=out if stored else None, client=scheduler or None)
+        if file is not None:
+            np.save(file, matrix)
     typer.echo(f"{out}: {len(images):,} x {len(images):,}, in {time.perf_counter() - began:.1f} s")
 
 
@@ -142,7 +138,7 @@ def sweep(
 ) -> None:
     """Run NOTEBOOK for every combination of values. Run it again to resume."""
     with _plain_errors():
-        sweeps = _book_module("sweeps")
+        sweeps = checks.extra("book", "notebook.sweeps")
         failed = sweeps.sweep(notebook, sweeps.read_grid(grid), out, jobs, typer.echo)
         typer.echo(f"Results: {out / 'results.csv'} and {out / 'summary.png'}")
         if failed:
@@ -159,14 +155,8 @@ def book(
 ) -> None:
     """Build the book from the notebooks that come with the library."""
     with _plain_errors():
-        typer.echo(f"The book: {_book_module('build').bundled(out, run, jobs)}")
-
-
-def _book_module(name: str) -> Any:
-    try:
-        return importlib.import_module(f"nnkernels.notebook.{name}")
-    except ImportError as error:
-        raise ImportError(f"{error}. Install nnkernels with its book extra.") from None
+        index = checks.extra("book", "notebook.build").bundled(out, run, jobs)
+        typer.echo(f"The book: {index}")
 
 
 @contextlib.contextmanager

@@ -16,12 +16,17 @@ def batches(x: Any, y: Any, input_shape: tuple[int, ...] | None) -> tuple[Array,
     if y is None:
         return x, None
     y = batch(y, "y", input_shape)
-    if x.shape[1:] != y.shape[1:] and x.ndim > 1 and y.ndim > 1:
+    if x.shape[1:] != y.shape[1:] and not shapeless(x, y):
         raise ValueError(
             f"The inputs' shapes do not match: each x has shape {x.shape[1:]} but each y has "
             f"{y.shape[1:]}. Resize or reshape one to match the other."
         )
     return x, y
+
+
+def shapeless(x: Array, y: Array | None) -> bool:
+    """Whether either batch is an empty list, which says nothing of its inputs' shape."""
+    return x.ndim == 1 or (y is not None and y.ndim == 1)
 
 
 def batch(data: Any, name: str, input_shape: tuple[int, ...] | None) -> Array:

@@ -1,6 +1,7 @@
 """Transformers that learn from the training set alone, and keep the shape of images."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from nnkernels.arrays import Array, move, namespace, require_memory
 BLOCK = 2**22  # Numbers converted to float64 at once.
 
 
-class _Transformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class _Transformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator, ABC):
     shape_: tuple[int, ...]
 
     def _read(self, X: Any, reset: bool) -> Array:
@@ -35,8 +36,8 @@ class _Transformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             out[rows] = self._apply(x[rows]).reshape(-1, *x.shape[1:])
         return move(out, namespace(X))
 
-    def _apply(self, x: Array) -> Array:
-        raise NotImplementedError
+    @abstractmethod
+    def _apply(self, x: Array) -> Array: ...
 
 
 def _blocks(x: Array) -> list[slice]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnkernels import progress
-from nnkernels.arrays import Array, move, namespace, require_memory
+from nnkernels.arrays import USE_A_STORE, Array, move, namespace, require_memory
 from nnkernels.engine.program import Program
 from nnkernels.engine.tables import Place, Tables
 
@@ -33,10 +33,9 @@ def gram(
     symmetric, home = y is None, namespace(x, y)
     y = x if y is None else y
     n, m = len(x), len(y)
-    cure = "Keep it on disk, with nk.gram(kernel, x, store=PATH) or --out K.zarr."
     keeper = home if home is xp else np
     for module in {home, keeper}:
-        require_memory((n, m) if kinds == 1 else (kinds, n, m), module, cure)
+        require_memory((n, m) if kinds == 1 else (kinds, n, m), module, USE_A_STORE)
     out = keeper.empty((kinds, n, m))
     if out.size:
         job, total = _Job(program, precision, xp), n * (n + 1) // 2 if symmetric else n * m

@@ -52,11 +52,8 @@ class _Machine:
     def sweep(self, scratch: Array, entries: Array, index: int) -> Callable[[int], Array]:
         """`tables.Sweep`, given a row of `scratch` for each image."""
         first, last = self.schedule.sweeps[index : index + 2]
-        x, n, kinds = (
-            self.xp.ascontiguousarray(entries[self.layout].T),
-            len(scratch),
-            self.program.kinds,
-        )
+        x = self.xp.ascontiguousarray(entries[self.layout].T)
+        n, kinds = len(scratch), self.program.kinds
         self._run(n, x, x, (n, 0, False), self.calls[first:last], scratch, self.xp.empty(1))
 
         def read(k: int) -> Array:
@@ -74,7 +71,7 @@ class _Machine:
 
 
 class CudaExecutor:
-    """Runs one program at one precision. Kernels are compiled when they are first needed."""
+    """Runs one program at one precision. CuPy compiles a kernel at its first launch."""
 
     speed = 1e11  # A guess at the pixel updates per second.
 
@@ -111,10 +108,8 @@ class CudaExecutor:
             for left in range(0, top + 1 if place.diagonal else m, width):
                 a = Tables(*(field[top : top + height] for field in x))
                 b = Tables(*(field[left : left + width] for field in y))
-                lower, units = (
-                    place.diagonal and top == left,
-                    a.unit.T[:, :, None] * b.unit.T[:, None],
-                )
+                lower = place.diagonal and top == left
+                units = a.unit.T[:, :, None] * b.unit.T[:, None]
                 tile = self._pairs.launch(a.entries, b.entries, lower) * units
                 tile = xp.where(a.key[:, None] == b.key, a.variance.T[:, :, None], tile)[kinds]
                 if lower:

@@ -1,7 +1,6 @@
 """What the estimators share: checks of new inputs, and streamed prediction."""
 
 import copy
-import math
 from functools import partial
 from typing import Any, Self
 
@@ -20,10 +19,6 @@ from nnkernels.scale import tiles
 
 BLOCK_ENTRIES = 2**23  # Test kernel entries held at once.
 TILED_FROM = 2**14  # Training inputs. With more, such a block has too few rows to be fast.
-MEANS_ONLY = (
-    "A fit by conjugate gradients gives means alone: no error bars, evidence or leave-one-out. "
-    'For those, use n_inducing, or solver="blocked_cholesky" on a machine with the memory.'
-)
 
 
 class Estimator(BaseEstimator):
@@ -79,13 +74,20 @@ class GaussianProcess(Estimator):
         self.basis_, self.solver_ = move(job.basis, np).copy(), job.solver
         self._posteriors, self._evidence = [p.to(np) for p in posteriors], log_evidence
 
+    def _require_factor(self) -> None:
+        check_is_fitted(self)
+        if self.solver_ == "conjugate_gradients":
+            raise ValueError(
+                "A fit by conjugate gradients gives means alone: no error bars, evidence or "
+                'leave-one-out. For those, use n_inducing, or solver="blocked_cholesky" on a '
+                "machine with the memory."
+            )
+
     def log_marginal_likelihood(self) -> float:
         """The evidence: the log density of the training targets under the fitted model."""
-        check_is_fitted(self)
+        self._require_factor()
         if self._evidence == -np.inf:
             raise ValueError("With n_inducing, the evidence needs noise. Set noise_var, and refit.")
-        if math.isnan(self._evidence):
-            raise ValueError(MEANS_ONLY)
         return self._evidence
 
     def _moments(self, x: Array, spread: str | None = None) -> tuple[Array, Array]:
@@ -93,16 +95,14 @@ class GaussianProcess(Estimator):
 
         Only a covariance needs all of x at once.
         """
-        if spread and self.solver_ == "conjugate_gradients":
-            raise ValueError(MEANS_ONLY)
+        if spread:
+            self._require_factor()
         kernel, scale = self.kernel_, self.kernel_scale_
         if not spread and len(x) and (self.client is not None or len(self.basis_) > TILED_FROM):
             return self._tiled_mean(x), np.zeros((len(x), 0))
         xp, full = device_namespace(getattr(kernel, "device", "auto")), spread == "covariance"
-        basis, posteriors = (
-            move(self.basis_, xp),
-            [p.to(xp, bool(spread)) for p in self._posteriors],
-        )
+        basis = move(self.basis_, xp)
+        posteriors = [p.to(xp, bool(spread)) for p in self._posteriors]
         if full:
             outputs = sum(p.weights.shape[1] for p in posteriors)
             require_memory((outputs + 3, len(x), len(x)), xp, "Use return_std, or fewer inputs.")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from nnkernels.arrays import Array, move, namespace, require_memory
+from nnkernels.arrays import Array, move, namespace
 from nnkernels.gp import blocked, conjugate
 from nnkernels.gp.posteriors import Fit, Posterior, Prior
 from nnkernels.scale.tiles import Grid, Tiles, times
@@ -21,16 +21,17 @@ def _held_out(n: int, count: int) -> Array:
     return np.sort(np.random.default_rng(0).choice(n, min(count, HELD_OUT), replace=False))
 
 
+def _scaled(tiles: Tiles, scale: float) -> Tiles:
+    return ((tile, values * scale) for tile, values in tiles)
+
+
 class Blocked(Prior):
     """As `Exact`, holding one triangle."""
 
-    def __init__(self, tiles: Tiles, grid: Grid, rounding: float) -> None:
-        self.panels, self.rounding = blocked.gather(tiles, grid), rounding
+    def __init__(self, tiles: Tiles, grid: Grid, scale: float, rounding: float) -> None:
+        self.panels, self.rounding = blocked.gather(_scaled(tiles, scale), grid), rounding
 
     def condition(self, noise: float, targets: Array, last: bool = False) -> Fit:
-        if not last:
-            cure = "Each output's noise needs a factor of its own: fit the outputs one by one."
-            require_memory(blocked.size(len(targets)), np, cure)
         factor = self.panels if last else [panel.copy() for panel in self.panels]
         jitter = blocked.cholesky(factor, noise, self.rounding)
         alpha, log_det = blocked.solve(factor, targets), 2 * np.log(blocked.diagonal(factor)).sum()
@@ -39,8 +40,7 @@ class Blocked(Prior):
 
     def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
         inverse = blocked.inverse_diagonal(fit.posterior.basis, np.arange(len(targets)))
-        variance = 1 / move(inverse, namespace(targets))
-        return targets - fit.alpha * variance[:, None], variance - noise - fit.jitter
+        return fit.left_out(move(inverse, namespace(targets)), noise, targets)
 
     def held_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
         rows = _held_out(len(targets), len(targets))
@@ -51,15 +51,20 @@ class Blocked(Prior):
 class Iterative(Prior):
     """Holds a low-rank sketch, and reads the tiles at every step. It gives means alone."""
 
-    def __init__(self, read: Callable[[], Tiles], diagonal: Array, rounding: float) -> None:
-        self.read, self.diagonal = read, diagonal
-        self.features = conjugate.features(read(), len(diagonal), rounding)
+    def __init__(
+        self, read: Callable[[], Tiles], diagonal: Array, scale: float, rounding: float
+    ) -> None:
+        self.read, self.scale, self.diagonal = read, scale, scale * diagonal
+        self.features = conjugate.features(_scaled(read(), scale), len(diagonal), rounding)
+
+    def _times(self, vectors: Array) -> Array:
+        return times(self.read(), self.scale * vectors)
 
     def _solve(
         self, noise: float, targets: Array, kept: Array, tolerance: float
     ) -> tuple[Array, float]:
         return conjugate.solve(
-            lambda v: kept[:, None] * (times(self.read(), v) + noise * v),
+            lambda v: kept[:, None] * (self._times(v) + noise * v),
             conjugate.preconditioner(self.features, self.diagonal + noise, kept),
             kept[:, None] * move(targets, np),
             tolerance,
@@ -91,6 +96,5 @@ class Iterative(Prior):
         """A second, rough solve without a tenth of the inputs stands in for leaving each out."""
         rows, kept = _held_out(len(targets), -(-len(targets) // 10)), np.ones(len(targets))
         kept[rows] = 0
-        return rows, times(self.read(), self._solve(noise + fit.jitter, targets, kept, ROUGH)[0])[
-            rows
-        ]
+        alpha, _ = self._solve(noise + fit.jitter, targets, kept, ROUGH)
+        return rows, self._times(alpha)[rows]

@@ -60,6 +60,11 @@ class Fit(NamedTuple):
         constant = self.log_det + len(targets) * math.log(2 * math.pi)
         return -(float((targets * self.alpha).sum()) + targets.shape[1] * constant) / 2
 
+    def left_out(self, inverse: Array, noise: float, targets: Array) -> tuple[Array, Array]:
+        """`Prior.leave_one_out`, from the diagonal of C^-1."""
+        variance = 1 / inverse
+        return targets - self.alpha * variance[:, None], variance - noise - self.jitter
+
 
 class Prior(ABC):
     """A covariance of the training inputs, in a form that can be solved."""
@@ -95,8 +100,7 @@ class Exact(Prior):
         return Fit(Posterior(alpha, factor), fitted, alpha, log_det, jitter)
 
     def leave_one_out(self, fit: Fit, noise: float, targets: Array) -> tuple[Array, Array]:
-        variance = 1 / solvers.inverse_diagonal(fit.posterior.basis)
-        return targets - fit.alpha * variance[:, None], variance - noise - fit.jitter
+        return fit.left_out(solvers.inverse_diagonal(fit.posterior.basis), noise, targets)
 
 
 class Nystrom(Prior):

@@ -7,11 +7,10 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_is_fitted
 
 from nnkernels import checks, inputs
 from nnkernels.arrays import Array, move, namespace
-from nnkernels.gp.estimator import MEANS_ONLY, GaussianProcess
+from nnkernels.gp.estimator import GaussianProcess
 from nnkernels.gp.training import Training, read, scale_for
 from nnkernels.kernels.base import Kernel
 
@@ -92,7 +91,9 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
             )
 
         # Outputs share one factorisation, unless normalising gave them different noises.
-        prior, shared = job.final_prior(), len(set(noises)) == 1
+        if not (shared := len(set(noises)) == 1):
+            job.require_factors(len(noises))
+        prior = job.final_prior()
         groups = [targets] if shared else [targets[:, i : i + 1] for i in range(len(noises))]
         posteriors, evidence, jitter, left_out = [], -len(y) * np.log(unit).sum(), 0.0, []
         for group, noise in zip(groups, noises.tolist(), strict=False):
@@ -136,9 +137,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, GaussianProcess):
         It is computed in closed form. The tuned parameters, the kernel's scale, the normalisation
         and the inducing inputs stay those of the whole training set.
         """
-        check_is_fitted(self)
-        if self.solver_ == "conjugate_gradients":
-            raise ValueError(MEANS_ONLY)
+        self._require_factor()
         mean, variance = self._left_out
         return self._in_target_units(mean, variance.clip(0), "variance" if return_std else None)
 

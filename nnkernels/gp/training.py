@@ -74,6 +74,15 @@ class Training:
             raise ValueError('Conjugate gradients read the matrix from disk. Give store="K.zarr".')
         return solver
 
+    def require_factors(self, count: int) -> None:
+        """Refuses, before the kernel is computed, to keep more factors than fit beside it."""
+        cure = "Each output's noise needs a factor of its own: fit the outputs one by one."
+        m = len(self.basis)
+        if self.solver == "cholesky":
+            require_memory((count + 1, m, m), self.xp, cure)
+        elif self.solver == "blocked_cholesky":
+            require_memory((count + 1, *blocked.size(m)), np, cure)
+
     def prior(self, kernel: Kernel) -> Prior:
         """The prior of the scaled kernel, in one array. Sets `scale`."""
         exact = self.basis is self.x
@@ -81,7 +90,8 @@ class Training:
         if self.store is None and self.client is None:
             matrix = kernel(self.x) if exact else kernel(self.x, other)
         else:
-            matrix = move(gram(kernel, self.x, other, self.store, self.client)[:], self.xp)
+            matrix = gram(kernel, self.x, other, self.store, self.client)
+            matrix = move(matrix if self.store is None else tiles.stores().whole(matrix), self.xp)
         diagonal = matrix.diagonal() if exact else kernel.diag(self.x)
         self.scale = scale_for(self.kernel_scale, diagonal)
         matrix *= self.scale
@@ -105,14 +115,9 @@ class Training:
             grid, source = tiles.stores().grid_of(array), partial(tiles.stores().read, array)
         diagonal = move(self.kernel.diag(self.x), np)
         self.scale = scale_for(self.kernel_scale, diagonal)
-
-        def scaled() -> tiles.Tiles:
-            for tile, values in source():
-                yield tile, values * self.scale
-
         if self.solver == "blocked_cholesky":
-            return Blocked(scaled(), grid, rounding(self.kernel))
-        return Iterative(scaled, diagonal * self.scale, rounding(self.kernel))
+            return Blocked(source(), grid, self.scale, rounding(self.kernel))
+        return Iterative(source, diagonal, self.scale, rounding(self.kernel))
 
     def tune(self, size: float | None, score: Callable[[Prior, float], float]) -> None:
         self.kernel, self.noise = evidence.maximise(

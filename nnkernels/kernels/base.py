@@ -150,7 +150,7 @@ class Elementary(Kernel):
 
     def __call__(self, x: Any, y: Any = None) -> Array:
         x, y = inputs.batches(x, y, self.input_shape)
-        if x.ndim == 1 or (y is not None and y.ndim == 1):  # An empty list has no input shape.
+        if inputs.shapeless(x, y):
             return namespace(x, y).zeros((len(x), len(x if y is None else y)))
         return self._gram(x, y)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nnkernels import checks, progress
-from nnkernels.arrays import Array, device_namespace, move, namespace, require_memory
+from nnkernels.arrays import USE_A_STORE, Array, device_namespace, move, namespace, require_memory
 from nnkernels.kernels.base import Elementary, finite
 
 BLOCK_ENTRIES = 2**21
@@ -46,11 +46,7 @@ class Classic(Elementary):
     def _gram(self, x: Array, y: Array | None) -> Array:
         xp, home, symmetric = device_namespace(self.device), namespace(x, y), y is None
         y = x if y is None else y
-        require_memory(
-            (len(x), len(y)),
-            home,
-            "Keep it on disk, with nk.gram(kernel, x, store=PATH) or --out K.zarr.",
-        )
+        require_memory((len(x), len(y)), home, USE_A_STORE)
         out = home.empty((len(x), len(y)))
         if not out.size:
             return out
@@ -183,11 +179,8 @@ class Periodic(RBF):
 
     def _prepare(self, x: Array, origin: Array) -> Array:
         # It is an RBF on inputs wrapped around circles.
-        xp, angle, scales = (
-            namespace(x),
-            (x - origin) * (2 * math.pi / self.period),
-            self._scales(x),
-        )
+        xp, scales = namespace(x), self._scales(x)
+        angle = (x - origin) * (2 * math.pi / self.period)
         return xp.concatenate([xp.cos(angle) / scales, xp.sin(angle) / scales], axis=1)
 
 

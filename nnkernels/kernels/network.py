@@ -107,7 +107,7 @@ class NTK(_NetworkKernel):
     def both(self, x: Any, y: Any = None) -> tuple[Array, Array]:
         """The NNGP matrix and the NTK matrix, in the time of the NTK alone."""
         x, y = inputs.batches(x, y, self.input_shape)
-        if x.ndim == 1 or (y is not None and y.ndim == 1):  # An empty list has no input shape.
+        if inputs.shapeless(x, y):
             return self(x, y), self(x, y)
         nngp, ntk = self._matrices(x, y, 2)
         return nngp, ntk

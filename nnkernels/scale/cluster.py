@@ -12,9 +12,7 @@ import numba
 from nnkernels import progress
 
 PREFIX = "nnkernels"
-AHEAD = (
-    4  # Tasks submitted per worker thread. A limit keeps memory flat, here and at the scheduler.
-)
+AHEAD = 4  # Tasks submitted per worker thread. A limit keeps the scheduler's memory flat.
 
 
 class _Carrier(distributed.WorkerPlugin):

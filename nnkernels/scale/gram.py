@@ -40,6 +40,8 @@ def gram(
     checked(kernel)
     x = move(inputs.real_array(x, "x"), np)
     matrix = tiles.Matrix(kernel, x, None if y is None else move(inputs.real_array(y, "y"), np))
+    if store is None and client is None and tile is None:
+        return move(kernel(matrix.x, matrix.y), np)  # Tiles would only repeat some work.
     grid = matrix.grid(None if tile is None else checks.whole("tile", tile))
     if store is None:
         return tiles.gather(tiles.each(matrix.compute, grid, client), grid)

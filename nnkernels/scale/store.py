@@ -24,7 +24,7 @@ from zarr.codecs import BytesCodec, Crc32cCodec
 from nnkernels import progress
 from nnkernels.arrays import Array
 from nnkernels.kernels.base import Kernel
-from nnkernels.scale.tiles import Grid, Matrix, Tile
+from nnkernels.scale.tiles import Grid, Matrix, Tile, gather
 
 FORMAT, VERSION = "nnkernels-gram", 1
 _AGAIN = "Finished tiles are kept, and the same call goes on from them."
@@ -228,3 +228,8 @@ def read(array: Any) -> Iterator[tuple[Tile, Array]]:
     """Every tile of a store, or of a symmetric one's lower triangle."""
     _reopen(Path(array.store.root, array.path), array.attrs.asdict())
     return ((tile, need(array, tile)) for tile in grid_of(array).tiles())
+
+
+def whole(array: Any) -> Array:
+    """A finished store in memory. It is faster than `array[:]`, and never gives NaN."""
+    return gather(read(array), grid_of(array))

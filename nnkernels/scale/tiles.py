@@ -1,7 +1,6 @@
 """A kernel matrix as a grid of independent tiles, computed here or by a cluster's workers."""
 
 import contextlib
-import importlib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnkernels import progress
-from nnkernels.arrays import Array, move, require_memory
+from nnkernels import checks, progress
+from nnkernels.arrays import USE_A_STORE, Array, move, require_memory
 from nnkernels.kernels.base import Kernel
 
 EDGES = (1000, 500, 248, 124)  # A tile has the largest edge that keeps it under TILE_COST.
@@ -71,16 +70,9 @@ class Matrix:
         return move(local.against(self.y[columns]), np)
 
 
-def _extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"{error}. Install nnkernels with its scale extra.") from None
-
-
 def stores() -> Any:
     """The module `store`, which is imported only when one is used."""
-    return _extra("nnkernels.scale.store")
+    return checks.extra("scale", "scale.store")
 
 
 def each(work: Callable[[Tile], Any], grid: Grid, client: Any = None) -> Iterator[tuple[Tile, Any]]:
@@ -90,7 +82,7 @@ def each(work: Callable[[Tile], Any], grid: Grid, client: Any = None) -> Iterato
         if client is None:
             results = ((tile, progress.quietly(work, tile)) for tile in grid.tiles())
         else:
-            results = _extra("nnkernels.scale.cluster").run(client, work, grid.tiles())
+            results = checks.extra("scale", "scale.cluster").run(client, work, grid.tiles())
         with contextlib.closing(results):
             for tile, (result, cautions) in results:
                 for caution in cautions:
@@ -104,7 +96,7 @@ def each(work: Callable[[Tile], Any], grid: Grid, client: Any = None) -> Iterato
 
 def gather(tiles: Tiles, grid: Grid) -> Array:
     """The whole matrix in memory."""
-    require_memory(grid.shape, np, 'Keep it on disk, with nk.gram(..., store="K.zarr").')
+    require_memory(grid.shape, np, USE_A_STORE)
     matrix = np.empty(grid.shape)
     for (rows, columns), values in tiles:
         matrix[rows, columns] = values

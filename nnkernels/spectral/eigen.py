@@ -28,7 +28,7 @@ def unit_symmetric(matrix: Any) -> tuple[Array, float]:
     """A float64 copy of a symmetric matrix whose largest entry is 1, and the divisor."""
     if (array := _store(matrix)) is not None:
         require_memory((4, *array.shape), np, "Only eigenpairs with k up to n / 50 work from disk.")
-        matrix = tiles.gather(tiles.stores().read(array), tiles.stores().grid_of(array))
+        matrix = tiles.stores().whole(array)
     matrix = real_array(matrix, "The matrix")
     if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
         raise ValueError(f"The matrix has shape {matrix.shape}, but must be square. Use kernel(x).")

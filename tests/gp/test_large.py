@@ -147,6 +147,18 @@ def test_60000_inputs_are_planned_within_20_gb(monkeypatch):
         nk.GPClassifier().fit(np.zeros((90_000, 1)), np.zeros(90_000))
 
 
+@pytest.mark.parametrize("solver", ["cholesky", "blocked_cholesky"])
+def test_a_factor_for_each_output_is_refused_before_the_kernel_is_computed(
+    solver, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(arrays, "_free", lambda xp: 20e6)
+    x = np.random.default_rng(0).standard_normal((1000, 4))
+    model = nk.GPRegressor(KERNEL, noise_var=0.1, normalize_y=True, solver=solver, store="K")
+    with pytest.raises(MemoryError, match="one by one"):
+        model.fit(x, x)
+    assert not (tmp_path / "K").exists()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
