@@ -28,7 +28,7 @@ NUMERICAL = {
     nk.Tanh(): (np.tanh, lambda u: 1 - np.tanh(u) ** 2),
     nk.Sigmoid(): (special.expit, lambda u: special.expit(u) * special.expit(-u)),
     nk.Elu(): (lambda u: np.where(u > 0, u, np.exp(-abs(u)) - 1), lambda u: np.exp(u.clip(max=0))),
-    nk.Activation(special.softplus): (special.softplus, special.expit),
+    nk.Activation(lambda u: np.logaddexp(0, u)): (lambda u: np.logaddexp(0, u), special.expit),
 }
 ALL = [*CLOSED, nk.NormalizedExp(), *NUMERICAL]
 
