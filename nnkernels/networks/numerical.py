@@ -172,10 +172,11 @@ class Activation(_Numerical):
             raise ValueError(f"terms must be at most 256, but is {self.terms}.")
         probe = np.array([-2.0, -0.3, 0.5, 1.0, 3.0])
         with np.errstate(all="ignore"):
-            together, apart = self.pointwise(probe), [self.pointwise(u) for u in probe[:, None]]
+            # In twos, as older NumPy lets math.erf take an array of one number, and then warns.
+            together, apart = self.pointwise(probe), [self.pointwise(u.repeat(2)) for u in probe]
         if not np.isfinite(together).all():
             raise ValueError(f"At {probe}, the function gives {together}. It must be finite.")
-        if not np.allclose(together, np.concatenate(apart)):
+        if not np.allclose(together[:, None], apart):
             raise ValueError(
                 "The function must act on each number alone, and the same way each time. Softmax "
                 "and the like have no such kernel; nk.LayerNorm() normalises."
