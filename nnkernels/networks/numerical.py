@@ -172,11 +172,10 @@ class Activation(_Numerical):
             raise ValueError(f"terms must be at most 256, but is {self.terms}.")
         probe = np.array([-2.0, -0.3, 0.5, 1.0, 3.0])
         with np.errstate(all="ignore"):
-            # In twos, as older NumPy lets math.erf take an array of one number, and then warns.
-            together, apart = self.pointwise(probe), [self.pointwise(u.repeat(2)) for u in probe]
+            together, apart = self.pointwise(probe), [self.pointwise(u) for u in probe[:, None]]
         if not np.isfinite(together).all():
             raise ValueError(f"At {probe}, the function gives {together}. It must be finite.")
-        if not np.allclose(together[:, None], apart):
+        if not np.allclose(together, np.concatenate(apart)):
             raise ValueError(
                 "The function must act on each number alone, and the same way each time. Softmax "
                 "and the like have no such kernel; nk.LayerNorm() normalises."
@@ -194,13 +193,14 @@ class Activation(_Numerical):
         return hash(self._key())
 
     def pointwise(self, u: Array) -> Array:
+        flat = np.resize(u, max(u.size, 2))  # Older NumPy lets math.tanh take one entry, but warns.
         try:
-            values = np.asarray(self.function(u.flatten()))
+            values = np.asarray(self.function(flat.copy()))
         except (TypeError, ValueError):  # It takes one number, as math.tanh does.
-            values = np.array([self._at(v) for v in u.ravel().tolist()])
-        if values.size != u.size or values.dtype.kind not in "biuf":
+            values = np.array([self._at(v) for v in flat.tolist()])
+        if values.size != flat.size or values.dtype.kind not in "biuf":
             raise ValueError("The function must give one real number for each that it takes.")
-        return values.astype(float).reshape(u.shape)
+        return values.astype(float).ravel()[: u.size].reshape(u.shape)
 
     def _at(self, u: float) -> Any:
         try:
