@@ -87,7 +87,7 @@ CHAPTERS = {
     | {
         "depth": same(whole(3, DEEPEST), 7),
         "n_train": Parameter(whole(20), 100, 500),
-        "n_test": Parameter(whole(20), 150, 2000),
+        "n_test": Parameter(whole(20), 150, 10_000),
         "n_runs": Parameter(whole(2), 3, 20),
     },
     "eigenvectors": DEVICE
@@ -108,7 +108,7 @@ CHAPTERS = {
     | {
         "depth": Parameter(DEPTHS, [3, 7, 11], [3, 5, 7, 9, 11]),
         "n_train": Parameter(whole(20), 100, 500),
-        "n_test": Parameter(whole(20), 150, 1000),
+        "n_test": Parameter(whole(20), 150, 10_000),
         "n_runs": Parameter(whole(1), 1, 3),
         "n_images": same(whole(50, 1000), 200),
     },
@@ -183,7 +183,8 @@ CHAPTERS = {
         "var_weight": same(real(1e-3, 100), 2.0),
         "var_bias": same(real(0, 100), 0.1),
         "n_train": Parameter(whole(20), 30, 250),
-        "n_test": Parameter(whole(20), 40, 500),
+        "n_test": Parameter(whole(20), 40, 10_000),
+        "n_test_second": Parameter(whole(20), 10_000, 1000),
     },
     "tangent": SEED
     | DEVICE

@@ -11,6 +11,9 @@ from sklearn.model_selection import cross_val_score
 from nnkernels.arrays import Array
 from nnkernels.data import datasets
 from nnkernels.data.datasets import Dataset
+from nnkernels.gp.classification import GPClassifier
+from nnkernels.kernels.base import Kernel
+from nnkernels.kernels.several import grams
 from nnkernels.networks import models
 from nnkernels.notebook import paper
 
@@ -41,6 +44,23 @@ def subset(digits: tuple[int, ...], n: int) -> Dataset:
     images = np.concatenate([part.images for part in parts])
     labels = np.concatenate([part.labels for part in parts])
     return Dataset(images, labels)
+
+
+def draw(data: Dataset, n: int, random: np.random.Generator) -> Dataset:
+    """n different images, at random."""
+    rows = random.choice(len(data.labels), n, replace=False)
+    return Dataset(data.images[rows], data.labels[rows])
+
+
+def accuracies(kernels: list[Kernel], train: Dataset, test: Dataset) -> list[float]:
+    """Each kernel's test accuracy in percent. Networks that begin alike run those layers once."""
+    among_training = grams(kernels, train.images)
+    against_test = grams(kernels, test.images, train.images)
+    scores = []
+    for matrix, cross in zip(among_training, against_test, strict=True):
+        model = GPClassifier("precomputed").fit(matrix, train.labels)
+        scores.append(100 * model.score(cross, test.labels))
+    return scores
 
 
 def separability(coordinates: Array, labels: Array) -> float:

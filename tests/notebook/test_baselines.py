@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 from sklearn.model_selection import StratifiedKFold
 
 import nnkernels as nk
-from nnkernels.notebook import additive, large, molecules, photographs, training
+from nnkernels.notebook import additive, large, molecules, photographs, thesis, training
 
 
 @pytest.mark.parametrize("pool", [False, True])
@@ -91,6 +91,16 @@ def test_weisfeiler_lehman_counts_pairs_of_like_nodes():
     none, one = molecules.weisfeiler_lehman(graphs, 1)
     np.testing.assert_array_equal(none, np.full((2, 2), 9))
     np.testing.assert_array_equal(one - none, [[2 * 2 + 1, 3], [3, 9]])
+
+
+def test_kernels_scored_together_score_as_their_own_classifiers_do():
+    random = np.random.default_rng(0)
+    train, test = (thesis.draw(part, 60, random) for part in nk.datasets.mnist_sample())
+    networks = [nk.models.cnn_gp(3), nk.models.cnn_gp(2, size=1), nk.models.cnn_gp(9)]
+    kernels = [nk.NNGP(network) for network in networks]
+    alone = [100 * nk.GPClassifier(kernel).fit(*train).score(*test) for kernel in kernels]
+    assert len(set(alone)) == 3
+    assert thesis.accuracies(kernels, train, test) == alone
 
 
 def test_cnn_gps_split_leaves_both_ends_for_validation():
