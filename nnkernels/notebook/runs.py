@@ -161,9 +161,13 @@ def hardware(device: str = "auto") -> str:
     return f"{next(names, platform.machine())}, {numba.get_num_threads()} threads"
 
 
-def _commit() -> str:
-    root = Path(__file__).parents[2]
+def _commit(root: Path = Path(__file__).parents[2]) -> str:
+    """It ends in -dirty if a tracked file has changed, other than the results that runs write."""
     if not (root / ".git").exists():
         return f"v{__version__}"
-    command = ["git", "describe", "--always", "--dirty"]
-    return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip()
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True).stdout
+
+    changed = git("status", "--porcelain", "--untracked-files=no", "--", ":!book/results")
+    return git("describe", "--always").strip() + ("-dirty" if changed else "")

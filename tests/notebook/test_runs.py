@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import nbformat
 import pandas as pd
@@ -73,6 +74,20 @@ def test_under_papermill_a_record_is_stored_and_a_misspelt_name_stops_the_run(tm
     assert table[["commit", "hardware", "date", "seconds"]].notna().all(axis=None)
     with pytest.raises(papermill.PapermillExecutionError, match="not 'deph'"):
         build.execute(tmp_path / "in.ipynb", tmp_path / "out.ipynb", deph=3)
+
+
+def test_changed_code_marks_a_runs_commit_and_an_earlier_runs_results_do_not(tmp_path):
+    code, table = tmp_path / "code.py", tmp_path / "book" / "results" / "table.csv"
+    table.parent.mkdir(parents=True)
+    code.touch()
+    table.touch()
+    for command in ("init", "add .", "-c user.name=test -c user.email=test commit -m first"):
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True, capture_output=True)
+    clean = runs._commit(tmp_path)
+    table.write_text("1")
+    assert runs._commit(tmp_path) == clean
+    code.write_text("1")
+    assert runs._commit(tmp_path) == f"{clean}-dirty"
 
 
 def test_a_saved_part_is_not_redone_and_keeps_its_commit(tmp_path, monkeypatch):
