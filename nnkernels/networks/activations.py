@@ -143,7 +143,8 @@ class Nonlinearity(Layer, ABC):
 
         Runs once, on symbols, to generate code; the compiler drops an unused derivative. It may
         use +, -, *, `abs`, `ops.maximum`, `ops.minimum`, `ops.rsqrt`, `ops.exp` (of x <= 0),
-        `ops.if_above(a, b, then, otherwise)` and `ops.bits` (32 or 64).
+        `ops.if_above(a, b, then, otherwise)` and `ops.bits` (32 or 64). If `ops.divides`, then /
+        and `ops.sqrt` are there too, and are quicker than `ops.rsqrt`.
         """
 
     def with_slopes(self) -> "Nonlinearity | None":
@@ -234,41 +235,57 @@ class _Kinked(Nonlinearity):
 
     def fast_moments(self, ops: Any, cov: Any, planes: Planes) -> tuple[Any, Any]:
         # With t = 1 - |correlation|, twice ReLU's moment is max(cov, 0) + a t^1.5 p(t), and p is
-        # smooth. One reciprocal root gives sqrt(t), so there is no division and no arccos.
-        gap, reciprocal = _gap(ops, cov, product(planes, 0))
-        root = gap * reciprocal
-        t = root * root
+        # smooth. So there is no arccos, and one reciprocal root can stand in for the division.
+        a = product(planes, 0)
+        gap = _gap(ops, cov, a)
+        if ops.divides:
+            t = gap / (a + TINY[ops.bits])
+            root = ops.sqrt(t)
+        else:
+            root = gap * _reciprocal(ops, gap, a)
+            t = root * root
         moment = gap * root * horner(polynomials.arc_excess(ops.bits), t) + ops.maximum(cov, 0.0)
+        return self._mixed(moment, cov), self._fast_derivative(ops, cov, t, root)
+
+    def _fast_derivative(self, ops: Any, cov: Any, t: Any, root: Any) -> Any:
         # The root would turn the rounding error of equal patches into its square root.
         angle = ops.if_above(t, 4 * EPSILON[ops.bits], root, 0.0)
         angle = angle * horner(polynomials.arccos(ops.bits), t)
-        derivative = ops.if_above(cov, 0.0, 1.0 - angle, angle)
-        if not self.slope:
-            return moment, derivative
-        linear = 2 * self.slope / (1 + self.slope**2)
-        return moment * (1 - linear) + cov * linear, derivative * (1 - linear) + linear
+        return self._mixed(ops.if_above(cov, 0.0, 1.0 - angle, angle), 1.0)
+
+    @property
+    def _linear(self) -> float:
+        """The identity's share of the kernel. The rest is ReLU's."""
+        return 2 * self.slope / (1 + self.slope**2)
+
+    def _mixed(self, of_relu: Any, of_identity: Any) -> Any:
+        return of_relu * (1 - self._linear) + of_identity * self._linear if self.slope else of_relu
 
     def fast_slopes(self, ops: Any, cov: Any, planes: Planes) -> FastSlopes:
         a = product(planes, 0)
-        gap, reciprocal = _gap(ops, cov, a)
+        gap = _gap(ops, cov, a)
+        reciprocal = _reciprocal(ops, gap, a)
         root = gap * reciprocal
         t = root * root
-        linear = 2 * self.slope / (1 + self.slope**2)
-        # The sine is sqrt(t (2 - t)). It counts as 0 where `fast_moments` drops the angle.
-        rest = ops.rsqrt(2.0 - t) * ((1 - linear) / math.pi)
+        # The sine is sqrt(t (2 - t)). It counts as 0 where the derivative drops the angle.
+        rest = ops.rsqrt(2.0 - t) * ((1 - self._linear) / math.pi)
         rest = ops.if_above(t, 4 * EPSILON[ops.bits], rest, 0.0)
         moment_in = a * root * (2.0 - t) * rest
         curvature = reciprocal * rest
         derivative_in = -cov * curvature
-        _, derivative = self.fast_moments(ops, cov, planes)
-        derivative = ops.if_above(a, 0.0, derivative, (1 + linear) / 2)  # At correlation 0.
+        derivative = self._fast_derivative(ops, cov, t, root)
+        derivative = ops.if_above(a, 0.0, derivative, (1 + self._linear) / 2)  # At correlation 0.
         return FastSlopes(derivative, curvature, (moment_in,) * 2, (derivative_in,) * 2)
 
 
-def _gap(ops: Any, cov: Any, a: Any) -> tuple[Any, Any]:
-    """a t and 1 / (a sqrt(t)), for t = 1 - |cov| / a."""
-    gap = ops.maximum(a - abs(cov), 0.0)
-    return gap, ops.rsqrt(gap * a + TINY[ops.bits])
+def _gap(ops: Any, cov: Any, a: Any) -> Any:
+    """a t, for t = 1 - |cov| / a."""
+    return ops.maximum(a - abs(cov), 0.0)
+
+
+def _reciprocal(ops: Any, gap: Any, a: Any) -> Any:
+    """1 / (a sqrt(t))."""
+    return ops.rsqrt(gap * a + TINY[ops.bits])
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from llvmlite.binding import get_host_cpu_features
 
 import nnkernels as nk
 from nnkernels.engine import reference
@@ -111,16 +112,29 @@ def test_cuda_compiles_for_a_recent_card(bits):
     assert host.compile_with_nvrtc(source.text, 90).startswith(b"\x7fELF")
 
 
-def test_a_processor_without_wide_vectors_gives_the_same(tmp_path, digits, by_reference):
+@pytest.mark.parametrize(
+    ("name", "features"), [("generic", ""), ("haswell", "+avx2"), ("znver3", "+avx2,-sse4a")]
+)
+def test_the_code_for_other_processors_gives_the_same(
+    name, features, tmp_path, digits, by_reference
+):
+    if features and not get_host_cpu_features().get("avx2"):
+        pytest.skip("This processor lacks AVX2.")
     np.save(tmp_path / "x.npy", digits[:5])
     script = (
         "import numpy as np, nnkernels as nk\n"
-        "np.save('K.npy', nk.NNGP(nk.models.cnn_gp(), device='cpu')(np.load('x.npy')))"
+        "from nnkernels.engine.cpu import processor\n"
+        f"assert processor.is_early_zen() == {name == 'znver3'}\n"
+        "for name, network in ('flat', nk.models.cnn_gp()), ('blank', nk.models.convnet(3)):\n"
+        "    np.save(name, nk.NNGP(network, device='cpu')(np.load('x.npy')))"
     )
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_NUM_THREADS": "3"}
+    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_NUM_THREADS": "3"}
+    environment = os.environ | target
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-    expected = by_reference(nk.models.cnn_gp(), digits[:5], digits[:5])
-    np.testing.assert_allclose(np.load(tmp_path / "K.npy"), expected, rtol=2e-6)
+    # ConvNet has no biases, so a digit's blank corners have no variance.
+    for file, network in ("flat.npy", nk.models.cnn_gp()), ("blank.npy", nk.models.convnet(3)):
+        expected = by_reference(network, digits[:5], digits[:5])
+        np.testing.assert_allclose(np.load(tmp_path / file), expected, rtol=2e-6)
 
 
 @pytest.mark.parametrize("size", range(1, 9))

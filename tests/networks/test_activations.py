@@ -91,9 +91,10 @@ def planes_of(layer, var, unit):
     return [one for f in factors for one in (f.factors() if isinstance(f, Lookup) else [f])]
 
 
-def array_ops(bits):
+def array_ops(bits, divides=False):
     ops = SimpleNamespace(maximum=np.maximum, minimum=np.minimum, exp=np.exp, bits=bits)
     ops.rsqrt, ops.if_above = (lambda x: x**-0.5), lambda a, b, c, d: np.where(a > b, c, d)
+    ops.divides, ops.sqrt = divides, np.sqrt
     return ops
 
 
@@ -117,8 +118,9 @@ def test_an_abridged_series_stays_within_float32s_rounding(layer, tangent):
 @pytest.mark.parametrize("layer", ALL)
 @pytest.mark.parametrize("var", [1e-12, 0.4, 300.0])
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 2e-7), (64, 2e-13)])
-def test_the_fast_formulas_reach_their_precision(layer, var, bits, tolerance):
-    ops = array_ops(bits)
+@pytest.mark.parametrize("divides", [False, True])
+def test_the_fast_formulas_reach_their_precision(layer, var, bits, tolerance, divides):
+    ops = array_ops(bits, divides)
     rho, var = np.linspace(-1, 1, 2001), np.array([var])
     unit = layer.variance(var)
     factors = planes_of(layer, var, unit)

@@ -17,7 +17,10 @@ from nnkernels.engine.program import Form
 
 # All that shapes the code, but for the module of an activation.
 SOURCES = [
-    *(f"engine.cpu.{name}" for name in ("adjoints", "compiling", "schedule", "simd", "steps")),
+    *(
+        f"engine.cpu.{name}"
+        for name in ("adjoints", "compiling", "processor", "schedule", "simd", "steps")
+    ),
     *(
         f"engine.{name}"
         for name in ("backward.plan", "positions.machine", "program", "sums", "tables")

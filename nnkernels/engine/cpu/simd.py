@@ -14,6 +14,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from nnkernels.engine.cpu import processor
 from nnkernels.engine.sums import tree_sum
 from nnkernels.networks import polynomials
 
@@ -91,6 +92,9 @@ class Vector:
     def __mul__(self, other: "Vector | float") -> "Vector":
         return self.each(functools.partial(self.code.builder.fmul, flags=_FUSE), other)
 
+    def __truediv__(self, other: "Vector | float") -> "Vector":
+        return self.each(self.code.builder.fdiv, other)
+
     def __rsub__(self, other: float) -> "Vector":
         return self.code.vector(other) - self
 
@@ -138,6 +142,7 @@ class Code:
         self.bits = bits
         self.kinds = kinds
         self.matched = matched
+        self.divides = processor.is_early_zen()
         self.real = ir.FloatType() if bits == 32 else ir.DoubleType()
         self.type = ir.VectorType(self.real, LANES)
 
@@ -151,11 +156,11 @@ class Code:
         """Turns a list of pixels into a list of kinds, or back."""
         return [Vector(self, list(p)) for p in zip(*(v.parts for v in vectors), strict=True)]
 
-    def call(self, name: str, value: Any, flags: tuple[str, ...] = ()) -> Any:
-        signature = ir.FunctionType(self.type, [self.type])
+    def call(self, name: str, *values: Any, flags: tuple[str, ...] = ()) -> Any:
+        signature = ir.FunctionType(self.type, [self.type] * len(values))
         name = f"llvm.{name}.v{LANES}f{self.bits}"
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, [value], fastmath=flags)
+        return self.builder.call(function, values, fastmath=flags)
 
     def if_above(self, a: Any, b: Any, then: Any, otherwise: Any) -> Vector:
         select = self.builder.select
@@ -165,6 +170,8 @@ class Code:
         )
 
     def maximum(self, a: Vector, b: Vector | float) -> Vector:
+        if b == 0.0:  # LLVM would spend a comparison and a mask on this.
+            return a.each(functools.partial(self.call, "maxnum", flags=("nsz",)), b)
         return self.if_above(a, b, a, b)
 
     def minimum(self, a: Vector, b: Vector | float) -> Vector:
@@ -186,12 +193,15 @@ class Code:
         rest = x - (rounded - magic) * math.log(2)
         return polynomials.horner(polynomials.exponential(self.bits, 0.35), rest) * scale
 
+    def sqrt(self, x: Vector) -> Vector:
+        return x.each(functools.partial(self.call, "sqrt"))
+
     def rsqrt(self, x: Vector) -> Vector:
-        """1 / sqrt(x) for normal x > 0, to about the last bit, without the slow divider."""
+        """1 / sqrt(x) for normal x > 0, to about the last bit, without the divider."""
         builder = self.builder
         fast = ("fast",)
         if self.bits == 32:  # LLVM turns this into the processor's estimate and a Newton step.
-            roots = x.each(lambda v: self.call("sqrt", v, fast))
+            roots = x.each(lambda v: self.call("sqrt", v, flags=fast))
             return self.vector(1.0).each(functools.partial(builder.fdiv, flags=fast), roots)
         # Halving the exponent gives r within 4%. Then 1 / sqrt(x) = r (1 - e)^-0.5, where
         # e = 1 - x r^2, and two rounds of that series leave 5e-16.
@@ -274,8 +284,19 @@ class Code:
         kind = ir.VectorType(self.real, width)
         address = builder.bitcast(builder.gep(pointer, [_raw(index * width)]), kind.as_pointer())
         values = builder.load(address, align=self.bits // 8)
-        lanes = _MASK([k if self.matched else divmod(k, TILE)[side] for k in range(LANES)])
-        return Vector(self, [builder.shuffle_vector(values, values, lanes)])
+        lanes = [k if self.matched else divmod(k, TILE)[side] for k in range(LANES)]
+        if side == 0 and not self.matched and self.bits == 32 and processor.is_early_zen():
+            values = self._in_both_halves(values)
+            lanes = [row + row % 2 * TILE for row in lanes]  # Odd rows lie in upper halves.
+        return Vector(self, [builder.shuffle_vector(values, values, _MASK(lanes))])
+
+    def _in_both_halves(self, values: Any) -> Any:
+        """TILE numbers twice over, so that either half of a register has its own to shuffle."""
+        mask = ir.VectorType(ir.IntType(32), 2 * TILE)([*range(TILE)] * 2)
+        twice = self.builder.shuffle_vector(values, values, mask)
+        # An empty piece of assembly keeps LLVM from merging this shuffle with the next.
+        opaque = ir.InlineAsm(ir.FunctionType(twice.type, [twice.type]), "", "=x,0")
+        return self.builder.call(opaque, [twice], attrs=("readnone", "nounwind"))
 
     def add_to_table(self, pointer: Any, side: int, index: Index | int, terms: Vector) -> None:
         """The transpose of `table`, for up to TILE entries in a row: each has one of the `terms`.

@@ -8,10 +8,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from numba.core.registry import cpu_target
-
 from nnkernels.engine import sums, tables
-from nnkernels.engine.cpu import schedule
+from nnkernels.engine.cpu import processor, schedule
 from nnkernels.engine.cpu.compiling import Pointers, Recipe, c_function
 from nnkernels.engine.cpu.simd import Code, Index, Vector
 from nnkernels.engine.program import FEW_PLANES, Axis, Form
@@ -196,11 +194,9 @@ def block_sums(
     return sums.window_sums(lambda i: item(start + i), axis, count)
 
 
-@functools.cache
 def pixels_in_flight(bits: int) -> int:
     """As many pixels as fill about a quarter of the registers. More would spill."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return BLOCK if "+avx512f" in features else 64 // bits
+    return BLOCK if processor.has_avx512() else 64 // bits
 
 
 @functools.cache

@@ -61,6 +61,8 @@ class Symbol:
 class Code:
     """The statements of one case, and the `ops` that activations use."""
 
+    divides = False
+
     def __init__(self, bits: int, kinds: int) -> None:
         self.bits = bits
         self.kinds = range(kinds)
