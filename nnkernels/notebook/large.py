@@ -78,14 +78,12 @@ def finished() -> list[str]:
 
 
 def cells() -> pd.DataFrame:
-    """The paper's cells at 25,000 images, with NaN for those that nobody has run."""
+    """The paper's cells at 25,000 images. Each has a `time` or a `shared_time`."""
     rows = []
     for name, run in RUNS.items():
         if run.get("dataset") == "cifar10":
-            row = {"network": run["network"], "depth": run["depth"], "n_train": 25_000}
-            if name in finished():
-                row |= results.stored("scale", f"{name}-curve").iloc[-1].to_dict()
-            rows.append({"accuracy": np.nan, "time": np.nan, "shared_time": np.nan} | row)
+            last = results.stored("scale", f"{name}-curve").iloc[-1].to_dict()
+            rows.append({"network": run["network"], "depth": run["depth"]} | last)
     return pd.DataFrame(rows)
 
 
