@@ -121,20 +121,22 @@ def test_the_code_for_other_processors_gives_the_same(
     if features and not get_host_cpu_features().get("avx2"):
         pytest.skip("This processor lacks AVX2.")
     np.save(tmp_path / "x.npy", digits[:5])
+    # ConvNet has no biases, so a digit's blank corners have no variance.
+    depths = {"cnn_gp": 7, "convnet": 3}
     script = (
         "import numpy as np, nnkernels as nk\n"
         "from nnkernels.engine.cpu import processor\n"
         f"assert processor.is_early_zen() == {name == 'znver3'}\n"
-        "for name, network in ('flat', nk.models.cnn_gp()), ('blank', nk.models.convnet(3)):\n"
-        "    np.save(name, nk.NNGP(network, device='cpu')(np.load('x.npy')))"
+        f"for model, depth in {depths}.items():\n"
+        "    network = getattr(nk.models, model)(depth)\n"
+        "    np.save(model, nk.NNGP(network, device='cpu')(np.load('x.npy')))"
     )
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_NUM_THREADS": "3"}
     environment = os.environ | target
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-    # ConvNet has no biases, so a digit's blank corners have no variance.
-    for file, network in ("flat.npy", nk.models.cnn_gp()), ("blank.npy", nk.models.convnet(3)):
-        expected = by_reference(network, digits[:5], digits[:5])
-        np.testing.assert_allclose(np.load(tmp_path / file), expected, rtol=2e-6)
+    for model, depth in depths.items():
+        expected = by_reference(getattr(nk.models, model)(depth), digits[:5], digits[:5])
+        np.testing.assert_allclose(np.load(tmp_path / f"{model}.npy"), expected, rtol=2e-6)
 
 
 @pytest.mark.parametrize("size", range(1, 9))
