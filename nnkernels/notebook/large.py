@@ -88,9 +88,7 @@ def cells() -> pd.DataFrame:
 
 
 def cnn_gp_errors(name: str) -> tuple[float, float]:
-    """The validation and test errors of a run on cnn-gp's split, in percent, or NaN if not run."""
-    if f"cnn-gp-{name}" not in finished():
-        return np.nan, np.nan
+    """The validation and test errors of a run on cnn-gp's split, in percent."""
     last = results.stored("scale", f"cnn-gp-{name}-curve").iloc[-1]
     return 100 - last.validation, 100 - last.accuracy
 
