@@ -43,6 +43,7 @@ names_or_folders = names_or_paths(DATASETS, os.path.isdir, "folder")
 
 SEED = {"seed": same(whole(0, 2**32 - 1), 0)}
 DEVICE = {"device": same(one_of(*DEVICES), "auto")}
+RUNS = {"n_runs": Parameter(whole(1), 1, 5)}
 DATASET = {"dataset": Parameter(one_of("mnist_sample", "mnist"), "mnist_sample", "mnist")}
 SCALE = {"length_scale": same(real(0.05, 10), 1.0)}
 DEEPEST = 150  # The thesis's networks pass the range of float64 soon after.
@@ -121,6 +122,7 @@ CHAPTERS = {
     },
     "pooling": SEED
     | DEVICE
+    | RUNS
     | DATASET
     | {
         "depth": Parameter(wholes(3, DEEPEST), [3, 6], [3, 6, 9, 12, 15, 18]),
@@ -134,6 +136,7 @@ CHAPTERS = {
     },
     "cifar": SEED
     | DEVICE
+    | RUNS
     | CIFAR
     | {
         "depth": Parameter(RESNET_DEPTHS, [8, 14], [26, 38, 50]),
@@ -148,6 +151,7 @@ CHAPTERS = {
     },
     "inducing": SEED
     | DEVICE
+    | RUNS
     | CIFAR
     | {
         "depth": Parameter(RESNET_DEPTH, 8, 26),
@@ -156,10 +160,10 @@ CHAPTERS = {
         "n_data": Parameter(whole(50), 400, 5000),
         "n_inducing": Parameter(wholes(2), [25, 50, 100], [50, 100, 200, 500, 1000]),
         "epochs": Parameter(whole(1), 2, 10),
-        "n_runs": Parameter(whole(1), 1, 5),
     },
     "evidence": SEED
     | DEVICE
+    | RUNS
     | DATASET
     | {
         "depth": Parameter(whole(1, 20), 2, 3),
@@ -170,6 +174,7 @@ CHAPTERS = {
     },
     "datasets": SEED
     | DEVICE
+    | RUNS
     | {
         "dataset": Parameter(
             names_or_folders, ["mnist_sample"], ["mnist", "fashion_mnist", "cifar10"]
@@ -182,6 +187,7 @@ CHAPTERS = {
     },
     "activations": SEED
     | DEVICE
+    | RUNS
     | DATASET
     | {
         "second": CIFAR["dataset"],
@@ -201,7 +207,9 @@ CHAPTERS = {
         "width": same(wholes(2, 16_384), [16, 128, 1024]),
         "n_draws": same(whole(2), 10),
     },
-    "myrtle": DEVICE
+    "myrtle": SEED
+    | DEVICE
+    | RUNS
     | CIFAR
     | {
         "depth": Parameter(MYRTLE_DEPTHS, [5], [10]),
@@ -238,6 +246,7 @@ CHAPTERS = {
     },
     "features": SEED
     | DEVICE
+    | RUNS
     | CIFAR
     | {
         "n_landmarks": Parameter(wholes(1, 4096), [4, 16, 64, 256], [4, 16, 64, 256, 1024]),
@@ -335,6 +344,7 @@ CHAPTERS = {
         "per_class": Parameter(wholes(1, 100), [1], [1, 10]),
         "n_steps": Parameter(whole(40), 80, 2000),
         "batch": Parameter(whole(20), 500, 2000),
+        "n_runs": Parameter(whole(1), 1, 3),
         "n_test": Parameter(whole(2), 500, 10_000),
         "image_size": same(whole(4, 256), 32),
     },
