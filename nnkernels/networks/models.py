@@ -5,6 +5,7 @@ Each remembers its arguments, so a kernel's `set_params(network__depth=9)` rebui
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -297,8 +298,15 @@ def gntk(
     """
     dense = Dense(var_weight=var_weight, var_bias=var_bias)
     hidden = [activation, dense] * checks.whole("mlp_depth", mlp_depth)
+    depth = checks.whole("depth", depth)
+    # Lowering takes three calls for each nested block, and its callers need some too.
+    if jumps and depth > (deepest := (sys.getrecursionlimit() - 200) // 3):
+        raise ValueError(
+            f"With jumps, each block nests in the one before, and Python has room for {deepest}. "
+            f"Lower depth from {depth}, or raise that limit by sys.setrecursionlimit."
+        )
     rest = Sequential(GlobalSumPool())
-    for _ in range(checks.whole("depth", depth) - 1):
+    for _ in range(depth - 1):
         rest = Sequential(Aggregate(mean), hidden, rest)
         rest = Sequential(Sum(GlobalSumPool(), rest)) if jumps else rest
     blocks = Sequential(Aggregate(mean), dense, hidden, rest)

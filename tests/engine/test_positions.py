@@ -80,6 +80,14 @@ def test_jumps_add_the_kernel_of_every_depth_and_of_the_input():
     np.testing.assert_allclose(found, depths + totals @ totals.T, rtol=1e-7)
 
 
+def test_jumps_are_refused_just_past_a_depth_that_works(monkeypatch):
+    monkeypatch.setattr("sys.getrecursionlimit", lambda: 1000)  # Python's own.
+    with pytest.raises(ValueError, match=r"room for 266\. Lower depth from 267"):
+        nk.models.gntk(267, jumps=True)
+    network = nk.models.gntk(266, mlp_depth=1, mean=True, jumps=True)
+    assert (nk.NNGP(network, device="reference")(graphs(SIZES)[:1]) > 0).all()
+
+
 def test_renumbering_nodes_changes_nothing(device):
     kernel = nk.NNGP(NETWORKS["graph"][0], precision="float64", device=device)
     x = graphs(SIZES)
