@@ -8,7 +8,7 @@ dependencies:
   - numba>=0.61
   - numpy>=2.0
   - scikit-learn>=1.7
-  - scipy>=1.13
+  - scipy>=1.15
   - dask-core>=2025.1
   - distributed>=2025.1
   - zarr>=3.1.3

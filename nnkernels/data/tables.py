@@ -95,7 +95,7 @@ class TableFile:
         if len(text) > sheets.MOST_ROWS:
             raise sheets.too_large(self.path)
         last = [cell for cell in map(cells.as_name, text.iloc[-1]) if cell]
-        if last[0] in TOTALS and (text.map(cells.as_name) == last[0]).sum(axis=None) == 1:
+        if last[0] in TOTALS and (text.map(cells.as_name) == last[0]).to_numpy().sum() == 1:
             raise ValueError(f"The last row of {self.path} holds totals, not data. Delete it.")
         return text
 
