@@ -53,11 +53,14 @@ def ridge(known: Dataset, new: Dataset) -> Scores:
 
 
 def intervals(gaps: pd.DataFrame) -> pd.DataFrame:
-    """For each column of gaps: their mean, its 95% interval, and how many are above zero."""
-    found = pd.DataFrame({"mean": gaps.mean(), "margin": gaps.apply(thesis.margin)})
-    return found.assign(
-        low=found["mean"] - found.margin, high=found["mean"] + found.margin, ahead=(gaps > 0).sum()
-    )
+    """For each column of gaps: their mean, its 95% interval, and how many are above zero.
+
+    `sign` is 1 or -1 if the interval lies on that side of zero, and otherwise 0.
+    """
+    mean, margin = gaps.mean(), gaps.apply(thesis.margin)
+    low, high = mean - margin, mean + margin
+    found = pd.DataFrame({"mean": mean, "margin": margin, "low": low, "high": high})
+    return found.assign(sign=1 * (low > 0) - 1 * (high < 0), ahead=(gaps > 0).sum())
 
 
 def table(gaps: pd.DataFrame, decimals: int = 1) -> pd.DataFrame:
